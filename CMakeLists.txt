@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.20)
+project(warpstep LANGUAGES CXX)
+
+# Each setting also comes from the environment variable of the same name.
+function(warpstep_setting name default help)
+  if(DEFINED ENV{${name}})
+    set(${name} "$ENV{${name}}" CACHE STRING "${help}" FORCE)
+  else()
+    set(${name} "${default}" CACHE STRING "${help}")
+  endif()
+endfunction()
+warpstep_setting(WARPSTEP_CUDA AUTO "ON, OFF, or AUTO to build the CUDA back end when nvcc is found")
+warpstep_setting(WARPSTEP_CUDA_ARCHITECTURES "90-real" "GPU architectures, as in CMAKE_CUDA_ARCHITECTURES")
+
+if(NOT WARPSTEP_CUDA STREQUAL "OFF")
+  find_program(WARPSTEP_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  if(NOT WARPSTEP_NVCC AND WARPSTEP_CUDA STREQUAL "ON")
+    message(FATAL_ERROR "warpstep: WARPSTEP_CUDA is ON, but nvcc was not found. Put it on PATH or set CUDA_HOME.")
+  endif()
+endif()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/core/*.cpp native/cpu/*.cpp native/binding/*.cpp)
+add_library(warpstep MODULE ${sources})
+set_target_properties(warpstep PROPERTIES PREFIX "" SUFFIX ".node" CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON
+                                          CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+target_include_directories(warpstep PRIVATE native)
+target_include_directories(warpstep SYSTEM PRIVATE ${CMAKE_JS_INC})
+target_compile_definitions(warpstep PRIVATE NAPI_VERSION=8 NAPI_CPP_EXCEPTIONS NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS)
+target_compile_options(warpstep PRIVATE
+                       $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-unknown-pragmas -Wno-psabi -fno-math-errno -fno-trapping-math>)
+find_package(Threads REQUIRED)
+target_link_libraries(warpstep PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+# nodelete: Node unloads an addon with the last worker that used it, while process-wide threads still run its code.
+target_link_options(warpstep PRIVATE LINKER:--exclude-libs,ALL LINKER:-z,nodelete)
+
+if(WARPSTEP_NVCC AND NOT WARPSTEP_CUDA STREQUAL "OFF")
+  set(CMAKE_CUDA_COMPILER ${WARPSTEP_NVCC})
+  set(CMAKE_CUDA_ARCHITECTURES ${WARPSTEP_CUDA_ARCHITECTURES})
+  enable_language(CUDA)
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS native/cuda/*.cu native/cuda/*.cpp)
+  target_sources(warpstep PRIVATE ${cuda_sources})
+  set_target_properties(warpstep PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden
+                                            CUDA_ARCHITECTURES "${WARPSTEP_CUDA_ARCHITECTURES}")
+  target_include_directories(warpstep SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_definitions(warpstep PRIVATE WARPSTEP_WITH_CUDA)
+  target_compile_options(warpstep PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  message(STATUS "warpstep: building the CUDA and CPU back ends (${WARPSTEP_CUDA_ARCHITECTURES})")
+else()
+  message(STATUS "warpstep: no nvcc in use, so building the CPU back end alone")
+endif()
