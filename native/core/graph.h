@@ -1,0 +1,46 @@
+#pragma once
+
+#include <unordered_set>
+
+#include "core/resource.h"
+
+namespace warpstep {
+
+// Work recorded once and replayed. It is recorded through lanes, streams made for this capture alone, so that no real
+// stream is ever in capture mode and memory can be allocated and freed on those at any time.
+class Graph : public Resource {
+ public:
+  explicit Graph(Stream& origin);
+
+  uint64_t id() const { return id_; }
+  Device& device() const { return origin_->device(); }
+  Stream& origin() const { return *origin_; }
+
+  // The first lane begins the capture; later ones branch from its start.
+  std::shared_ptr<Stream> addLane();
+  void retain(Resource& resource);
+  // Joins the lanes and makes the graph ready to replay.
+  void finish();
+  void replay(Stream& stream);
+  // Abandons a capture, or frees a finished graph. Replays already queued still run.
+  void close() override;
+
+ protected:
+  virtual std::shared_ptr<Stream> createLane(bool first) = 0;
+  virtual void endCapture(Stream& firstLane, bool keep) = 0;
+  virtual void launch(Stream& stream) = 0;
+  virtual void releaseRecording() = 0;
+
+ private:
+  enum class State { Capturing, Ready, Closed };
+  void stopCapturing(bool keep);
+
+  const uint64_t id_ = nextId();
+  State state_ = State::Capturing;
+  std::shared_ptr<Stream> origin_;
+  std::vector<std::shared_ptr<Stream>> lanes_;
+  std::shared_ptr<Event> start_;
+  std::unordered_set<Resource*> retained_;
+};
+
+}  // namespace warpstep

@@ -1,0 +1,112 @@
+// Focal loss and its gradient, in forms that neither overflow nor cancel.
+#pragma once
+
+#include "math/fast.h"
+#include "math/fault.h"
+#include "math/operand.h"
+
+namespace warpstep {
+
+struct FocalProblem {
+  int64_t rows, classes;
+  Dense logits, labels;
+  int64_t weightCount;
+  Dense weight;  // optional
+  double gamma, alpha;
+  bool reduced;
+  Scalar normalizer;
+  Dense loss;  // one element if reduced
+  Dense grad;  // optional; may be the logits
+  Scalar gradScale;
+  Dense upstream;  // optional, shaped like the unreduced loss
+  FaultSink faults;
+
+  template <class W>
+  WS_INLINE W divisor() const {
+    const W value = normalizer.get<W>();
+    return value == 0 ? W(1) : value;
+  }
+  template <class W>
+  WS_INLINE W gradFactor() const {
+    return gradScale.get<W>() / divisor<W>();
+  }
+  template <class W>
+  WS_INLINE W upstreamAt(int64_t index) const {
+    return upstream ? Floats::load<W>(upstream.data, upstream.dtype, index) : W(1);
+  }
+  template <class W>
+  WS_INLINE W weightOf(int32_t label) const {
+    return label >= 0 && label < weightCount ? Floats::load<W>(weight.data, weight.dtype, label) : W(1);
+  }
+
+  WS_INLINE int64_t rawLabel(int64_t row) const { return Integers::load<int64_t>(labels.data, labels.dtype, row); }
+  // -1 for a row to ignore: one whose label is negative, or too large, which is also reported.
+  WS_INLINE int32_t checked(int64_t label, int64_t row, FaultKind kind) const {
+    if (label < classes + (kind == FaultKind::SigmoidLabel)) return label < 0 ? -1 : int32_t(label);
+    faults.raise(kind, row, label, classes);
+    return -1;
+  }
+
+  WS_INLINE void storeTotal(double total) const {
+    WideFloats::store(loss.data, loss.dtype, 0, total / divisor<double>());
+  }
+};
+
+template <class W>
+struct SigmoidTerm {
+  W loss, slope;
+};
+
+// One element before weighting. u is the logit, negated in the label's column, so that p = σ(u) is the probability of
+// being wrong and softplus(u) the cross entropy:
+//   loss = p^γ softplus(u)
+//   dloss/du = γ p^γ (1 - p) softplus(u) + p^γ p
+// One exponential of -|u| gives p, 1 - p and both softpluses.
+template <bool Squared, class W>
+WS_INLINE SigmoidTerm<W> sigmoidFocalTerm(W u, W gamma) {
+  const W e = fast::exp(-fabs(u));
+  const W larger = fast::reciprocal(1 + e), smaller = e * larger;
+  const W wrong = u >= 0 ? larger : smaller, right = u >= 0 ? smaller : larger;
+  const W tail = fast::log1pUnit(e);
+  const W entropy = fmax(u, W(0)) + tail;
+  // The clamps keep 0 × ∞ out of the limits at infinite logits.
+  const W focus = Squared ? wrong * wrong : fast::exp(-gamma * (fmin(fmax(-u, W(0)), fast::kLargest<W>) + tail));
+  return {focus * entropy, focus * (wrong + gamma * (right * fmin(entropy, fast::kLargest<W>)))};
+}
+
+// What a row's elements need: the gradient is `other` × exp(x - max) off the label, and `label` on it.
+template <class W>
+struct SoftmaxRow {
+  W loss, other, label;
+};
+
+namespace detail {
+
+// With p the label's probability, q = 1 - p and n = -log p:
+//   loss = α q^γ n
+//   dloss/dx = α q^γ (1 + γ p n / q) (softmax - onehot)
+template <class W>
+WS_INLINE SoftmaxRow<W> softmaxFocalRow(W p, W q, W n, W toProbability, W gamma, W weight, W gradFactor) {
+  const W focus = weight * (gamma == 2 ? q * q : gamma == 0 ? W(1) : fast::pow(q, gamma));
+  const W pull = p == 0 ? W(0) : q < W(1e-30) ? W(1) : p * n * fast::reciprocal(q);
+  const W slope = focus * (1 + gamma * pull) * gradFactor;
+  return {focus * n, slope * toProbability, -slope * q};
+}
+
+}  // namespace detail
+
+// `others` is Σ exp(x - max) without the label. Summing it apart is what lets a confident row keep its tiny q.
+template <class W>
+WS_INLINE SoftmaxRow<W> softmaxRowFromLogits(W labelLogit, W max, W others, W gamma, W weight, W gradFactor) {
+  const W own = fast::exp(labelLogit - max), total = own + others, inverse = fast::reciprocal(total);
+  const W n = labelLogit == max && others < 1 ? fast::log1pUnit(others) : (max - labelLogit) + fast::log(total);
+  return detail::softmaxFocalRow(own * inverse, others * inverse, n, inverse, gamma, weight, gradFactor);
+}
+
+// Here `other` multiplies the given probability.
+template <class W>
+WS_INLINE SoftmaxRow<W> softmaxRowFromProbability(W p, W gamma, W weight, W gradFactor) {
+  return detail::softmaxFocalRow<W>(p, p > 1 ? W(0) : 1 - p, W(0) - log(p), 1, gamma, weight, gradFactor);
+}
+
+}  // namespace warpstep
