@@ -1,0 +1,95 @@
+#include "binding/environment.h"
+
+#include <utility>
+
+#include "cpu/runtime/device.h"
+#ifdef WARPSTEP_WITH_CUDA
+#include "cuda/runtime/device.h"
+#endif
+
+namespace warpstep::binding {
+namespace {
+
+constexpr size_t kSlotBytes = kSlotCount * kSlotLength * sizeof(double);
+constexpr size_t kReportStep = 16 << 20;
+
+std::unique_ptr<Device> openDevice(int index) {
+  if (index == kCpuIndex) return std::make_unique<cpu::Device>();
+#ifdef WARPSTEP_WITH_CUDA
+  try {
+    return std::make_unique<cuda::Device>(index);
+  } catch (const Error& error) {
+    throw Error("ERR_DEVICE_UNAVAILABLE", "cuda:" + std::to_string(index) + " is unusable: " + error.what());
+  }
+#else
+  throw Error("ERR_DEVICE_UNAVAILABLE", "this build has no CUDA back end");
+#endif
+}
+
+}  // namespace
+
+Device& Environment::device(int index) {
+  auto found = devices_.find(index);
+  if (found == devices_.end()) found = devices_.emplace(index, openDevice(index)).first;
+  return *found->second;
+}
+
+double Environment::add(std::shared_ptr<Object> object) {
+  objects_.emplace(++lastHandle_, std::move(object));
+  return double(lastHandle_);
+}
+
+Object* Environment::find(double handle) {
+  require(handle >= 1 && handle <= double(lastHandle_), "expected a handle");
+  const auto found = objects_.find(uint64_t(handle));
+  if (found == objects_.end()) throw Error("ERR_DISPOSED", "the handle has been released");
+  return found->second.get();
+}
+
+void Environment::release(double handle) {
+  find(handle)->close();
+  objects_.erase(uint64_t(handle));
+}
+
+Napi::Float64Array Environment::createSlots() {
+  auto buffer = Napi::ArrayBuffer::New(env_, kSlotBytes);
+  slots_ = Napi::Persistent(buffer);
+  return Napi::Float64Array::New(env_, kSlotCount * kSlotLength, buffer, 0);
+}
+
+const double* Environment::slots() {
+  void* data = nullptr;
+  size_t bytes = 0;
+  napi_get_arraybuffer_info(env_, slots_.Value(), &data, &bytes);
+  require(bytes == kSlotBytes, "the slots have been detached");
+  return static_cast<const double*>(data);
+}
+
+Napi::Value Environment::toJs(const Error& error) {
+  const auto message = Napi::String::New(env_, error.what());
+  if (makeError_.IsEmpty()) return Napi::Error::New(env_, error.what()).Value();
+  return makeError_.Call({Napi::String::New(env_, error.code()), message});
+}
+
+void Environment::noteAllocation() {
+  size_t bytes = 0;
+  for (const auto& [index, device] : devices_) bytes += device->memoryStats().allocatedBytes;
+  if (bytes < reportedBytes_ + kReportStep) return;
+  const size_t growth = bytes - std::exchange(reportedBytes_, bytes);
+  Napi::MemoryManagement::AdjustExternalMemory(env_, int64_t(growth));
+}
+
+void Environment::shutDown() {
+  for (const auto& [index, device] : devices_) device->cancelQueuedWork();
+  for (const auto& [handle, object] : objects_) object->close();
+  for (const auto& [index, device] : devices_) {
+    for (const auto& event : device->outstandingWork()) ignoringErrors([&] { event->block(); });
+  }
+  objects_.clear();
+  mailbox_.close();
+  devices_.clear();
+  makeError_.Reset();
+  slots_.Reset();
+}
+
+}  // namespace warpstep::binding

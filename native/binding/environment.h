@@ -1,0 +1,56 @@
+#pragma once
+
+#include <map>
+
+#include "binding/mailbox.h"
+#include "core/device.h"
+
+namespace warpstep::binding {
+
+// The same in lib/tensor/view.ts.
+constexpr int kSlotCount = 256, kSlotLength = 5 + 2 * 8;
+
+// The addon's state for one Node environment: the main thread, or one worker.
+class Environment {
+ public:
+  explicit Environment(Napi::Env env) : env_(env), mailbox_(env) {}
+
+  Mailbox& mailbox() { return mailbox_; }
+  // Made on first use.
+  Device& device(int index);
+
+  double add(std::shared_ptr<Object> object);
+  void release(double handle);
+  template <class T>
+  T& get(double handle) {
+    auto* object = dynamic_cast<T*>(find(handle));
+    require(object != nullptr, "the handle names another kind of object");
+    return *object;
+  }
+
+  // JavaScript describes views in the slots of one shared array, which costs far less than passing objects.
+  Napi::Float64Array createSlots();
+  // Looked up for each call, since JavaScript could have detached the array.
+  const double* slots();
+  void setErrorFactory(Napi::Function makeError) { makeError_ = Napi::Persistent(makeError); }
+  Napi::Value toJs(const Error& error);
+
+  // Lets the garbage collector feel a new high-water mark of tensor memory, without a cost in a steady loop.
+  void noteAllocation();
+  // Stops queued work, waits for what has started, and frees everything.
+  void shutDown();
+
+ private:
+  Object* find(double handle);
+
+  Napi::Env env_;
+  Mailbox mailbox_;
+  std::map<int, std::unique_ptr<Device>> devices_;
+  std::unordered_map<uint64_t, std::shared_ptr<Object>> objects_;
+  uint64_t lastHandle_ = 0;
+  size_t reportedBytes_ = 0;
+  Napi::FunctionReference makeError_;
+  Napi::Reference<Napi::ArrayBuffer> slots_;
+};
+
+}  // namespace warpstep::binding

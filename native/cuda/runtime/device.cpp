@@ -1,0 +1,132 @@
+#include "cuda/runtime/device.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "cuda/runtime/graph.h"
+#include "cuda/runtime/pinned.h"
+#include "cuda/runtime/stream.h"
+
+namespace warpstep::cuda {
+namespace {
+
+constexpr int kTuringSharedBytes = 64 * 1024;
+
+size_t blockSize(size_t bytes) { return roundUp(std::max<size_t>(bytes, 1), 16); }
+
+class PoolBuffer final : public Buffer {
+ public:
+  PoolBuffer(Stream& home, void* data, size_t bytes) : Buffer(home, data, bytes) {}
+  ~PoolBuffer() override {
+    ignoringErrors([&] { release(); });
+  }
+
+ private:
+  void release() {
+    auto& home = static_cast<Stream&>(*home_);
+    if (!home.isClosed() && (users_.empty() || (users_.size() == 1 && users_[0] == home_))) {
+      return home.cache().put(data(), blockSize(bytes()));
+    }
+    const cudaStream_t freeing = home.gpu().freeingStream();
+    if (std::find(users_.begin(), users_.end(), home_) == users_.end()) users_.push_back(home_);
+    for (const auto& user : users_) check(cudaStreamWaitEvent(freeing, static_cast<Event&>(*user->record()).handle()));
+    activate(device().index());
+    check(cudaFreeAsync(data(), freeing));
+  }
+};
+
+std::shared_ptr<void> faultRecordOf(int index) {
+  check(cudaSetDevice(index));
+  return allocatePinned(sizeof(FaultRecord));
+}
+
+int attribute(cudaDeviceAttr which, int index) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, index));
+  return value;
+}
+
+}  // namespace
+
+Device::Device(int index) : warpstep::Device(index, faultRecordOf(index)) {
+  properties_ = {attribute(cudaDevAttrMultiProcessorCount, index),
+                 attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index),
+                 attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)};
+  // Lets tests on a new card take the paths that the oldest supported one would.
+  if (const char* portable = std::getenv("WARPSTEP_PORTABLE"); portable && portable == std::string("1")) {
+    properties_.sharedBytesPerMultiprocessor = properties_.sharedBytesPerBlock = kTuringSharedBytes;
+  }
+  size_t freeBytes = 0;
+  check(cudaMemGetInfo(&freeBytes, &totalBytes_));
+
+  cudaMemPoolProps pool{};
+  pool.allocType = cudaMemAllocationTypePinned;
+  pool.location = {cudaMemLocationTypeDevice, index};
+  check(cudaMemPoolCreate(&pool_, &pool));
+  uint64_t keepEverything = UINT64_MAX;
+  check(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &keepEverything));
+  callbacks_ = createStreamHandle();
+  freeing_ = createStreamHandle();
+}
+
+Device::~Device() {
+  ignoringErrors([&] { activate(index()); });
+  blas.reset();
+  for (cudaStream_t stream : {callbacks_, freeing_}) {
+    succeeded(cudaStreamSynchronize(stream));
+    succeeded(cudaStreamDestroy(stream));
+  }
+  succeeded(cudaMemPoolDestroy(pool_));
+}
+
+void Device::throwLateError(uint64_t reading) {
+  const cudaError_t status = cudaStreamQuery(freeing_);
+  if (status != cudaErrorNotReady) check(status);
+  warpstep::Device::throwLateError(reading);
+}
+
+size_t Device::reservedBytes() {
+  uint64_t bytes = 0;
+  check(cudaMemPoolGetAttribute(pool_, cudaMemPoolAttrReservedMemCurrent, &bytes));
+  return bytes;
+}
+
+std::shared_ptr<warpstep::Stream> Device::newStream() {
+  activate(index());
+  return std::make_shared<Stream>(*this, createStreamHandle(), Stream::Ownership::Ours, nullptr);
+}
+
+std::shared_ptr<warpstep::Stream> Device::wrapStream(cudaStream_t handle) {
+  return track(std::make_shared<Stream>(*this, handle, Stream::Ownership::Borrowed, nullptr));
+}
+
+std::shared_ptr<warpstep::Graph> Device::createGraph(warpstep::Stream& origin) {
+  return std::make_shared<Graph>(origin);
+}
+
+void* Device::allocateFromPool(cudaStream_t stream, size_t bytes) {
+  activate(index());
+  void* data = nullptr;
+  const cudaError_t status = cudaMallocFromPoolAsync(&data, bytes, pool_, stream);
+  if (status != cudaErrorMemoryAllocation) check(status);
+  return succeeded(status) ? data : nullptr;
+}
+
+std::shared_ptr<Buffer> Device::newBuffer(warpstep::Stream& anyStream, size_t bytes) {
+  if (bytes > totalBytes_) return nullptr;
+  auto& stream = static_cast<Stream&>(anyStream);
+  const size_t size = blockSize(bytes);
+  void* data = stream.cache().take(size);
+  if (!data) data = allocateFromPool(stream.handle(), size);
+  if (!data) {
+    // The last resort is to wait: memory that was freed on other streams becomes usable when they get there.
+    for (warpstep::Stream* open : openStreams()) static_cast<Stream*>(open)->cache().flush();
+    for (const auto& event : outstandingWork()) event->block();
+    check(cudaStreamSynchronize(freeing_));
+    check(cudaMemPoolTrimTo(pool_, 0));
+    data = allocateFromPool(stream.handle(), size);
+  }
+  return data ? std::make_shared<PoolBuffer>(stream, data, bytes) : nullptr;
+}
+
+}  // namespace warpstep::cuda

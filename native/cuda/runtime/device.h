@@ -1,0 +1,44 @@
+#pragma once
+
+#include "core/device.h"
+#include "cuda/runtime/check.h"
+
+namespace warpstep::cuda {
+
+// What kernels are chosen by.
+struct Properties {
+  int multiprocessors;
+  int sharedBytesPerMultiprocessor;
+  int sharedBytesPerBlock;
+};
+
+class Device final : public warpstep::Device {
+ public:
+  explicit Device(int index);
+  ~Device() override;
+
+  const Properties& properties() const { return properties_; }
+  void throwLateError(uint64_t reading) override;
+  size_t reservedBytes() override;
+  std::shared_ptr<warpstep::Graph> createGraph(warpstep::Stream& origin) override;
+  std::shared_ptr<warpstep::Stream> wrapStream(cudaStream_t handle);
+
+  // Streams that only wait on behalf of others, so that no stream of the user's is held up.
+  cudaStream_t callbackStream() const { return callbacks_; }
+  cudaStream_t freeingStream() const { return freeing_; }
+
+  // The state of a library that is loaded on first use, such as a cuBLAS handle.
+  std::shared_ptr<void> blas;
+
+ private:
+  std::shared_ptr<warpstep::Stream> newStream() override;
+  std::shared_ptr<Buffer> newBuffer(warpstep::Stream& stream, size_t bytes) override;
+  void* allocateFromPool(cudaStream_t stream, size_t bytes);
+
+  Properties properties_{};
+  size_t totalBytes_ = 0;
+  cudaMemPool_t pool_ = nullptr;
+  cudaStream_t callbacks_ = nullptr, freeing_ = nullptr;
+};
+
+}  // namespace warpstep::cuda
