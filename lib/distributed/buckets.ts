@@ -1,0 +1,124 @@
+// Packs many tensors into a few flat arrays, so that a list takes a few collectives.
+import { createHash } from 'node:crypto';
+import type { ListId } from '../../binding.js';
+import { createList } from '../ops/tables.js';
+import { native } from '../runtime/addon.js';
+import type { Place } from '../runtime/device.js';
+import { show } from '../runtime/errors.js';
+import type { Owned, Resources } from '../runtime/owned.js';
+import { streamFor } from '../runtime/stream.js';
+import { fill, withTemporary } from '../tensor/copy.js';
+import { type DType, FLOATS, wideOf } from '../tensor/dtype.js';
+import { optionalSlot, slot, type View } from '../tensor/view.js';
+import type { CollectiveOptions, Communicator, ReduceOp } from './communicator.js';
+
+// Bounds the temporary that a bucket travels in. With the alignment, it also fixes what each rank's saved shard holds.
+const BUCKET_ELEMENTS = 2 ** 25;
+export const ALIGNMENT = 8;
+
+export interface Bucket {
+  /** In elements, with any gaps. */
+  size: number;
+  members: { index: number; offset: number }[];
+}
+
+export function roundUp(value: number, multiple: number): number {
+  return Math.ceil(value / multiple) * multiple;
+}
+
+/** Fills buckets in order; tensors share one only if they have the same key. Empty ones are left out. */
+export function partition(views: readonly View[], keyOf: (index: number) => string): Bucket[] {
+  const buckets: Bucket[] = [];
+  const filling = new Map<string, Bucket>();
+  views.forEach(({ size }, index) => {
+    if (size === 0) return;
+    let bucket = filling.get(keyOf(index));
+    if (!bucket || bucket.size + size > BUCKET_ELEMENTS) {
+      bucket = { size: 0, members: [] };
+      buckets.push(bucket);
+      filling.set(keyOf(index), bucket);
+    }
+    const offset = roundUp(bucket.size, ALIGNMENT);
+    bucket.members.push({ index, offset });
+    bucket.size = offset + size;
+  });
+  return buckets;
+}
+
+/** What a dtype is reduced in, so that partial sums neither round to 16 bits nor wrap. */
+export function reducedAs(dtype: DType, reduction: ReduceOp): DType {
+  if (reduction === 'min' || reduction === 'max') return dtype;
+  if (FLOATS.includes(dtype)) return wideOf(dtype);
+  return reduction === 'mean' ? 'int64' : dtype;
+}
+
+/** Tells lists apart, for ranks to agree on. */
+export function describeList(views: readonly View[]): string {
+  const each = views.map(({ dtype, shape }) => `${dtype} ${show(shape)}`);
+  if (each.length <= 3) return `of ${each.join(', ') || 'nothing'}`;
+  const elements = views.reduce((total, { size }) => total + size, 0);
+  return `of ${each.length} tensors with ${elements} elements (layout ${createHash('sha256').update(each.join()).digest('hex').slice(0, 12)})`;
+}
+
+/** Moves one bucket's tensors to and from a flat temporary. */
+export class Packer {
+  readonly #list: Owned<ListId>;
+  readonly #hasGaps: boolean;
+
+  constructor(
+    readonly op: string,
+    readonly place: Place,
+    views: readonly View[],
+    readonly bucket: Bucket,
+    owner: Resources,
+  ) {
+    const entries = bucket.members.map(({ index, offset }) => ({ tensor: views[index], flatOffset: offset }));
+    this.#list = owner.add(createList(op, place, entries));
+    this.#hasGaps = entries.reduce((total, { tensor }) => total + tensor.size, 0) < bucket.size;
+  }
+
+  withPacked(dtype: DType, use: (flat: View) => void): void {
+    withTemporary(this.op, this.place, [this.bucket.size], dtype, (flat) => {
+      if (this.#hasGaps) fill(this.op, flat, 0);
+      native.copyList(streamFor(this.op, this.place), this.#list.id, slot(flat), false, undefined);
+      use(flat);
+    });
+  }
+
+  unpack(flat: View, skipIf: View | undefined): void {
+    native.copyList(streamFor(this.op, this.place), this.#list.id, slot(flat), true, optionalSlot(skipIf));
+  }
+}
+
+/** Prepares an in-place collective over plain views, which the returned function then runs any number of times. */
+export function fuse(
+  op: string,
+  communicator: Communicator,
+  kind: 'allReduce' | 'broadcast',
+  views: readonly View[],
+  options: CollectiveOptions,
+  owner: Resources,
+): () => void {
+  const description = `${kind === 'broadcast' ? `from rank ${options.root ?? 0}` : `(${options.reduction ?? 'sum'})`} ${describeList(views)}`;
+  const wireOf = (index: number) =>
+    options.reduction ? reducedAs(views[index].dtype, options.reduction) : views[index].dtype;
+  const steps = partition(communicator.group ? views : [], wireOf).map((bucket) => {
+    const { index } = bucket.members[0];
+    const exchange = (flat: View) => {
+      communicator.run(op, kind, flat, flat, options);
+    };
+    if (bucket.members.length === 1 && views[index].dtype === wireOf(index))
+      return exchange.bind(undefined, views[index]);
+    const packer = new Packer(op, communicator.place, views, bucket, owner);
+    return () => {
+      packer.withPacked(wireOf(index), (flat) => {
+        exchange(flat);
+        packer.unpack(flat, communicator.failed);
+      });
+    };
+  });
+  return () => {
+    communicator.agree(op, description);
+    for (const step of steps) step();
+  };
+}

@@ -1,0 +1,86 @@
+// Collectives over plain views: what ProcessGroup, SyncBatchNorm and the optimizers are built on.
+import type { GroupId } from '../../binding.js';
+import { native } from '../runtime/addon.js';
+import { Capture } from '../runtime/capture.js';
+import type { Place } from '../runtime/device.js';
+import { WarpstepError } from '../runtime/errors.js';
+import type { Owned } from '../runtime/owned.js';
+import { streamFor } from '../runtime/stream.js';
+import { copy, fill } from '../tensor/copy.js';
+import { segment, allocateView, slot, type View } from '../tensor/view.js';
+
+// In the order of native/core/ops/collective.h.
+const KINDS = ['allGather', 'allReduce', 'reduceScatter', 'broadcast'] as const;
+export const REDUCE_OPS = ['sum', 'mean', 'min', 'max'] as const;
+export type ReduceOp = (typeof REDUCE_OPS)[number];
+
+export interface CollectiveOptions {
+  reduction?: ReduceOp;
+  root?: number;
+  /** The flag to set if the group fails, if not its own. */
+  failed?: View;
+}
+
+export class Communicator {
+  /** Set on the device when a collective did not finish, so that work queued behind it can leave state alone. */
+  readonly failed: View;
+  #closed = false;
+
+  constructor(
+    readonly place: Place,
+    readonly rank = 0,
+    readonly worldSize = 1,
+    /** Absent in a world of one. */
+    readonly group?: Owned<GroupId>,
+  ) {
+    this.failed = allocateView('initProcessGroup', place, [], 'int32');
+    fill('initProcessGroup', this.failed, 0);
+  }
+
+  get closed(): boolean {
+    return this.#closed;
+  }
+
+  expectOpen(op: string): void {
+    if (this.#closed) throw new WarpstepError('ERR_DISPOSED', `${op}: the process group has been closed`);
+  }
+
+  /** Waits until every rank has come to the same call. Collectives that follow it must be the same on all ranks. */
+  agree(op: string, what: string): void {
+    this.expectOpen(op);
+    if (this.group) native.agree(this.group.id, `${op} ${what}${Capture.active ? ' in a capture' : ''}`);
+  }
+
+  run(
+    op: string,
+    kind: (typeof KINDS)[number],
+    send: View,
+    receive: View,
+    { reduction = 'sum', root = 0, failed = this.failed }: CollectiveOptions = {},
+  ): void {
+    const share = Math.min(send.size, receive.size);
+    if (share === 0) return;
+    if (!this.group) {
+      copy(op, receive, segment(send, 0, receive.shape));
+      return;
+    }
+    const stream = streamFor(op, this.place);
+    native.collective(
+      stream,
+      this.group.id,
+      KINDS.indexOf(kind),
+      REDUCE_OPS.indexOf(reduction),
+      root,
+      share,
+      slot(send),
+      slot(receive),
+      slot(failed),
+    );
+  }
+
+  dispose(): void {
+    if (this.#closed) return;
+    this.#closed = true;
+    this.failed.storage.dispose();
+  }
+}

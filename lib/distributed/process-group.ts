@@ -1,0 +1,238 @@
+import type { GroupId } from '../../binding.js';
+import { type Launch, launch, resultOf } from '../ops/launch.js';
+import { Operands } from '../ops/operands.js';
+import { native } from '../runtime/addon.js';
+import { expectArray, expectChoice, expectNumber, expectOptions, INTEGER, integersIn } from '../runtime/arguments.js';
+import { refuseInCapture, WOULD_WAIT } from '../runtime/capture.js';
+import { type Device, type Place, placeOf } from '../runtime/device.js';
+import { invalid, unexpected } from '../runtime/errors.js';
+import { Owned } from '../runtime/owned.js';
+import { Stream, streamFor } from '../runtime/stream.js';
+import { type DType, DTYPES, NUMBERS } from '../tensor/dtype.js';
+import { overlaps } from '../tensor/overlap.js';
+import { expectShape } from '../tensor/shape.js';
+import type { Tensor } from '../tensor/tensor.js';
+import type { View } from '../tensor/view.js';
+import { describeList, fuse, reducedAs } from './buckets.js';
+import { type CollectiveOptions, Communicator, REDUCE_OPS, type ReduceOp } from './communicator.js';
+import { GROUP_OPTIONS, planRendezvous, type ProcessGroupOptions, type Rendezvous } from './rendezvous.js';
+
+const REDUCIBLE = NUMBERS.filter((dtype) => dtype !== 'int16');
+
+function createGroup(
+  place: Place,
+  { rank, worldSize, address, port, key, timeoutMs }: Rendezvous,
+): Owned<GroupId> | undefined {
+  return worldSize === 1
+    ? undefined
+    : new Owned(native.createGroup(place.index, rank, worldSize, address, port, key, timeoutMs));
+}
+
+/**
+ * Processes that run collectives together. Every rank must make the same calls in the same order. A call waits until
+ * all ranks have made it, checks that they agree, and is then queued on the current stream like any other op.
+ */
+export class ProcessGroup implements AsyncDisposable {
+  readonly rank: number;
+  readonly worldSize: number;
+  readonly device: Device;
+  /** The group's own stream: under `withStream` collectives overlap with compute. */
+  readonly stream: Stream;
+  /** @internal */
+  readonly communicator: Communicator;
+  readonly #rendezvous: Rendezvous;
+  #closing: Promise<void> | undefined;
+
+  private constructor(place: Place, rendezvous: Rendezvous, group: Owned<GroupId> | undefined) {
+    if (typeof rendezvous !== 'object') throw invalid('ProcessGroup', 'groups are made by initProcessGroup()');
+    this.rank = rendezvous.rank;
+    this.worldSize = rendezvous.worldSize;
+    this.device = place.name;
+    this.#rendezvous = rendezvous;
+    this.communicator = new Communicator(place, this.rank, this.worldSize, group);
+    this.stream = new Stream(place.name);
+  }
+
+  /** @internal */
+  static async connect(
+    place: Place,
+    rendezvous: Rendezvous,
+    group = createGroup(place, rendezvous),
+  ): Promise<ProcessGroup> {
+    try {
+      if (group) await native.connectGroup(group.id, rendezvous.ncclPath);
+      return new ProcessGroup(place, rendezvous, group);
+    } catch (error) {
+      group?.dispose();
+      throw error;
+    }
+  }
+
+  #operands(op: string): Operands {
+    this.communicator.expectOpen(op);
+    return new Operands(op, this.communicator.place);
+  }
+
+  /** [d0, ...] becomes [worldSize * d0, ...] in rank order; a scalar becomes [worldSize]. Any dtype. */
+  allGather(x: Tensor, options?: { out?: Tensor }): Tensor {
+    const op = 'allGather';
+    const operands = this.#operands(op);
+    const input = operands.tensor('x', x);
+    const { out } = expectOptions(op, options, ['out']);
+    const shape = expectShape(op, "the result's shape", [
+      this.worldSize * (input.shape.at(0) ?? 1),
+      ...input.shape.slice(1),
+    ]);
+    const given = operands.optionalWritten('out', out, [input.dtype], shape);
+    return launch(operands, (call) => {
+      const send = given && overlaps(given, input) ? call.copyOf(input) : call.input(input);
+      const receive = call.output(given) ?? call.allocate(shape, input.dtype);
+      this.communicator.agree(op, describeList([input]));
+      this.communicator.run(op, op, send, receive);
+      return resultOf(out, receive);
+    });
+  }
+
+  /** [worldSize * d0, ...] is reduced across ranks ('sum' unless told), and each gets its [d0, ...]. */
+  reduceScatter(x: Tensor, options?: { op?: ReduceOp; out?: Tensor }): Tensor {
+    const op = 'reduceScatter';
+    const operands = this.#operands(op);
+    const input = operands.tensor('x', x, REDUCIBLE);
+    const chosen = expectOptions(op, options, ['op', 'out']);
+    const reduction = expectChoice(op, 'op', chosen.op, REDUCE_OPS, 'sum');
+    if (input.shape[0] % this.worldSize !== 0)
+      throw unexpected(op, 'the shape of x', `[a multiple of ${this.worldSize}, ...]`, input.shape);
+    const shape = input.shape.with(0, input.shape[0] / this.worldSize);
+    const given = operands.optionalWritten('out', chosen.out, [input.dtype], shape);
+    return launch(operands, (call) => {
+      const dtype = reducedAs(input.dtype, reduction);
+      const send = dtype === input.dtype ? call.input(input) : call.copyOf(input, undefined, dtype);
+      const result = given ?? call.allocate(shape, input.dtype);
+      const receive = call.output(result, { dtype });
+      this.communicator.agree(op, `(${reduction}) ${describeList([input])}`);
+      this.communicator.run(op, op, send, receive, { reduction });
+      return resultOf(chosen.out, result);
+    });
+  }
+
+  #inPlace(
+    op: 'allReduce' | 'broadcast',
+    x: Tensor | readonly Tensor[],
+    dtypes: readonly DType[],
+    options: CollectiveOptions,
+  ): void {
+    const operands = this.#operands(op);
+    // A tensor that is listed twice is still reduced once.
+    const views = Array.isArray(x)
+      ? [...new Set(expectArray<Tensor>(op, 'x', x).map((tensor, i) => operands.written(`x[${i}]`, tensor, dtypes)))]
+      : [operands.written('x', x, dtypes)];
+    launch(operands, (call: Launch) => {
+      const plain = views.map((view: View) => call.output(view, { preserve: true }));
+      fuse(op, this.communicator, op, plain, options, call)();
+    });
+  }
+
+  /** In place; 'sum' unless told. A list goes in a few fused calls. */
+  allReduce(x: Tensor | readonly Tensor[], options?: { op?: ReduceOp }): void {
+    const { op } = expectOptions('allReduce', options, ['op']);
+    this.#inPlace('allReduce', x, REDUCIBLE, { reduction: expectChoice('allReduce', 'op', op, REDUCE_OPS, 'sum') });
+  }
+
+  /** In place, from rank 0 unless told. Any dtype. */
+  broadcast(x: Tensor | readonly Tensor[], options?: { root?: number }): void {
+    const { root } = expectOptions('broadcast', options, ['root']);
+    this.#inPlace('broadcast', x, DTYPES, {
+      root: expectNumber('broadcast', 'root', root, integersIn(0, this.worldSize - 1), 0),
+    });
+  }
+
+  #meet(op: string, note = ''): Promise<string[]> {
+    refuseInCapture(op, WOULD_WAIT);
+    this.communicator.expectOpen(op);
+    const { group, place } = this.communicator;
+    const stream = streamFor(op, place);
+    return group ? native.meet(stream, group.id, op, note) : native.synchronizeStream(stream).then(() => [note]);
+  }
+
+  /** Resolves when every rank has called it and finished the work on its current stream. */
+  barrier(): Promise<void> {
+    return this.#meet('barrier').then(() => undefined);
+  }
+
+  /** Ranks that pass the same colour form a new group, in their present order. Every rank calls it. */
+  async split(color: number): Promise<ProcessGroup> {
+    const own = String(expectNumber('split', 'color', color, INTEGER));
+    const members = (await this.#meet('split', own)).flatMap((other, rank) => (other === own ? [rank] : []));
+    const { group, place } = this.communicator;
+    // The new group's first rank hosts it, at the address by which it reaches this one.
+    const address = group ? native.groupEndpoint(group.id).localAddress : this.#rendezvous.address;
+    const plan = { ...this.#rendezvous, rank: members.indexOf(this.rank), worldSize: members.length, address, port: 0 };
+    const hosted = plan.rank === 0 ? createGroup(place, plan) : undefined;
+    try {
+      const endpoints = await this.#meet('split', `${address} ${hosted ? native.groupEndpoint(hosted.id).port : 0}`);
+      const [host, port] = endpoints[members[0]].split(' ');
+      return await ProcessGroup.connect(place, { ...plan, address: host, port: Number(port) }, hosted);
+    } catch (error) {
+      hosted?.dispose();
+      throw error;
+    }
+  }
+
+  /** Lets queued collectives finish, then leaves the group. Graphs that use it can no longer be replayed. */
+  close(): Promise<void> {
+    refuseInCapture('close', WOULD_WAIT);
+    return (this.#closing ??= this.#leave());
+  }
+
+  async #leave(): Promise<void> {
+    const { group } = this.communicator;
+    this.communicator.dispose();
+    this.stream.dispose();
+    try {
+      if (group) await native.closeGroup(group.id);
+    } finally {
+      group?.dispose();
+    }
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
+  }
+}
+
+let defaultGroup: ProcessGroup | undefined;
+
+/**
+ * Joins the other ranks. Options default to RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT and WARPSTEP_TOKEN;
+ * with none set, it is a world of one. The first open group is the default for layers and optimizers.
+ */
+export async function initProcessGroup(options?: ProcessGroupOptions): Promise<ProcessGroup> {
+  const op = 'initProcessGroup';
+  refuseInCapture(op, WOULD_WAIT);
+  const chosen = expectOptions(op, options, GROUP_OPTIONS);
+  const place = placeOf(op, chosen.device);
+  const group = await ProcessGroup.connect(place, await planRendezvous(chosen));
+  if (!defaultGroup || defaultGroup.communicator.closed) defaultGroup = group;
+  return group;
+}
+
+/** The default group unless given; null for this rank alone. Left out with WORLD_SIZE > 1 and no group yet, it throws. */
+export interface GroupOption {
+  group?: ProcessGroup | null;
+}
+
+/** @internal Undefined where there is nobody to talk to. */
+export function communicatorFor(op: string, option: unknown): Communicator | undefined {
+  if (option === null) return undefined;
+  const group = option ?? (defaultGroup?.communicator.closed ? undefined : defaultGroup);
+  if (group === undefined) {
+    if (!(Number(process.env.WORLD_SIZE) > 1)) return undefined;
+    throw invalid(
+      op,
+      'WORLD_SIZE is above 1 but no process group is open; await initProcessGroup() first, or pass group: null',
+    );
+  }
+  if (!(group instanceof ProcessGroup)) throw unexpected(op, 'group', 'a ProcessGroup or null', group);
+  group.communicator.expectOpen(op);
+  return group.worldSize > 1 ? group.communicator : undefined;
+}

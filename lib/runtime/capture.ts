@@ -1,0 +1,34 @@
+// The graph capture in progress, if any.
+import type { GraphId, StreamId } from '../../binding.js';
+import { native } from './addon.js';
+import type { Place } from './device.js';
+import { invalid } from './errors.js';
+
+export class Capture {
+  static active: Capture | undefined;
+  readonly #lanes = new Map<StreamId, StreamId>();
+
+  constructor(
+    readonly place: Place,
+    readonly graph: GraphId,
+  ) {}
+
+  /** Where the work meant for a stream is recorded. */
+  laneFor(op: string, stream: StreamId, place: Place): StreamId {
+    if (place !== this.place) throw invalid(op, `a graph of ${this.place.name} cannot capture work on ${place.name}`);
+    let lane = this.#lanes.get(stream);
+    if (lane === undefined) this.#lanes.set(stream, (lane = native.addLane(this.graph)));
+    return lane;
+  }
+
+  releaseLanes(): void {
+    for (const lane of this.#lanes.values()) native.release(lane);
+  }
+}
+
+export function refuseInCapture(op: string, reason: string): void {
+  if (Capture.active) throw invalid(op, `not allowed inside Graph.capture: ${reason}`);
+}
+
+export const WOULD_WAIT = 'it waits for work that a capture does not run';
+export const WOULD_FREEZE = 'every replay would reuse the same host value';

@@ -1,0 +1,65 @@
+import type { GraphId } from '../../binding.js';
+import { native } from './addon.js';
+import { callSynchronous, type Synchronous } from './arguments.js';
+import { Capture, refuseInCapture } from './capture.js';
+import { type Device, type Place, placeOf } from './device.js';
+import { disposed, invalid } from './errors.js';
+import { Owned, type Resource } from './owned.js';
+import { collecting } from './scope.js';
+import { streamFor } from './stream.js';
+
+/**
+ * Work recorded once and launched with one call (a CUDA graph). Capturing runs nothing. Whatever would freeze a host
+ * value or wait (write, read, synchronize, setting lr, randn with no seed) throws inside it, and leaves the stream
+ * usable.
+ */
+export class Graph<T> implements Disposable {
+  /** What `fn` returned; each replay refills those tensors. They belong to the graph. */
+  readonly result: T;
+  readonly #place: Place;
+  readonly #graph: Owned<GraphId>;
+  readonly #tensors: Resource[] = [];
+
+  private constructor(fn: () => T, place: Place) {
+    const op = 'Graph.capture';
+    if (typeof place !== 'object') throw invalid('Graph', 'graphs are made by Graph.capture(fn)');
+    this.#place = place;
+    this.#graph = new Owned(native.createGraph(streamFor(op, place)));
+    const capture = (Capture.active = new Capture(place, this.#graph.id));
+    try {
+      // Opens the first lane, so that a capture of nothing is a graph too.
+      streamFor(op, place);
+      this.result = collecting(this.#tensors, () => callSynchronous(op, fn));
+      native.finishGraph(this.#graph.id);
+    } catch (error) {
+      this.dispose();
+      throw error;
+    } finally {
+      Capture.active = undefined;
+      capture.releaseLanes();
+    }
+  }
+
+  /** Records what `fn` queues on `device`. */
+  static capture<T>(fn: Synchronous<T>, device?: Device): Graph<T> {
+    refuseInCapture('Graph.capture', 'captures do not nest');
+    return new Graph(fn, placeOf('Graph.capture', device));
+  }
+
+  /** Queues the recorded work on the current stream. */
+  replay(): void {
+    refuseInCapture('replay', 'graphs do not nest');
+    if (this.#graph.released) throw disposed('replay', 'the graph');
+    native.replayGraph(streamFor('replay', this.#place), this.#graph.id);
+  }
+
+  /** Also disposes the tensors made in the capture. Replays already queued still run. */
+  dispose(): void {
+    this.#graph.dispose();
+    for (const tensor of this.#tensors.splice(0)) tensor.dispose();
+  }
+
+  [Symbol.dispose](): void {
+    this.dispose();
+  }
+}

@@ -1,0 +1,48 @@
+import { callSynchronous, type Synchronous } from './arguments.js';
+import type { Resource } from './owned.js';
+
+let innermost: Resource[] | undefined;
+
+/** Hands a new tensor to the innermost scope, if there is one. */
+export function track(resource: Resource): void {
+  innermost?.push(resource);
+}
+
+/** Runs `fn` with the tensors that it makes going to `made`, or to no scope at all. */
+export function collecting<T>(made: Resource[] | undefined, fn: () => T): T {
+  const outer = innermost;
+  innermost = made;
+  try {
+    return fn();
+  } finally {
+    innermost = outer;
+  }
+}
+
+function gatherReachable(result: unknown, candidates: readonly Resource[]): Set<unknown> {
+  const leaves = new Set<unknown>(candidates);
+  const reached = new Set<unknown>([result]);
+  for (const value of reached) {
+    if (typeof value !== 'object' || value === null || leaves.has(value) || ArrayBuffer.isView(value)) continue;
+    const children: Iterable<unknown> =
+      value instanceof Map || value instanceof Set ? value.values() : Object.values(value);
+    for (const child of children) if (typeof child === 'object') reached.add(child);
+  }
+  return reached;
+}
+
+/** Runs `fn` and disposes the tensors it made, except those it returns (alone or nested in arrays and objects). */
+export function scope<T>(fn: Synchronous<T>): T {
+  const made: Resource[] = [];
+  let kept: Set<unknown> | undefined;
+  try {
+    const result = collecting(made, () => callSynchronous('scope', fn));
+    if (typeof result === 'object') kept = gatherReachable(result, made);
+    return result;
+  } finally {
+    for (const resource of made) {
+      if (kept?.has(resource)) track(resource);
+      else resource.dispose();
+    }
+  }
+}

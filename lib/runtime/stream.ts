@@ -1,0 +1,156 @@
+import type { EventId, StreamId } from '../../binding.js';
+import { native } from './addon.js';
+import { callSynchronous, type Synchronous } from './arguments.js';
+import { Capture, refuseInCapture, WOULD_WAIT } from './capture.js';
+import { CPU, type Device, type Place, placeOf } from './device.js';
+import { disposed, invalid, unexpected } from './errors.js';
+import { Owned } from './owned.js';
+
+/** A point in a stream, made by `stream.record()`. */
+export class StreamEvent implements Disposable {
+  readonly #event: Owned<EventId>;
+
+  /** @internal */
+  constructor(id: EventId) {
+    if (typeof id !== 'number') throw invalid('StreamEvent', 'events are made by stream.record()');
+    this.#event = new Owned(id);
+  }
+
+  /** @internal */
+  static idOf(op: string, name: string, event: StreamEvent): EventId {
+    if (!(event instanceof StreamEvent)) throw unexpected(op, name, 'a StreamEvent', event);
+    if (event.#event.released) throw disposed(op, name);
+    return event.#event.id;
+  }
+
+  /** The time on the device from `start` to this event, once both have passed. */
+  millisecondsSince(start: StreamEvent): Promise<number> {
+    const op = 'millisecondsSince';
+    refuseInCapture(op, WOULD_WAIT);
+    return native.millisecondsBetween(StreamEvent.idOf(op, 'start', start), StreamEvent.idOf(op, 'the event', this));
+  }
+
+  dispose(): void {
+    this.#event.dispose();
+  }
+
+  [Symbol.dispose](): void {
+    this.dispose();
+  }
+}
+
+const defaults = new Map<Place, Stream>();
+const current = new Map<Place, Stream>();
+let foreignAddress: bigint | undefined;
+
+/** A queue of work on one device. Ops go to the current stream; choose it with `withStream`. */
+export class Stream implements Disposable {
+  /** @internal */
+  readonly place: Place;
+  readonly #stream: Owned<StreamId>;
+
+  constructor(device?: Device) {
+    this.place = placeOf('Stream', device);
+    const { index } = this.place;
+    this.#stream = new Owned(
+      foreignAddress === undefined ? native.createStream(index) : native.wrapStream(index, foreignAddress),
+    );
+  }
+
+  /** Wraps a cudaStream_t that another library owns, and must keep until this is disposed. */
+  static fromHandle(handle: bigint, device: Device = 'cuda'): Stream {
+    const op = 'Stream.fromHandle';
+    if (typeof handle !== 'bigint' || BigInt.asUintN(64, handle) !== handle)
+      throw unexpected(op, 'handle', 'a cudaStream_t as a bigint', handle);
+    if (placeOf(op, device) === CPU) throw unexpected(op, 'device', 'a GPU', device);
+    foreignAddress = handle;
+    try {
+      return new Stream(device);
+    } finally {
+      foreignAddress = undefined;
+    }
+  }
+
+  get device(): Device {
+    return this.place.name;
+  }
+
+  /** The cudaStream_t (inside a capture, the one that records for this stream); 0n on the CPU. */
+  get handle(): bigint {
+    return native.streamAddress(this.target('Stream.handle'));
+  }
+
+  /** @internal Where work for this stream goes right now. */
+  target(op: string): StreamId {
+    if (this.#stream.released) throw disposed(op, 'the stream');
+    return Capture.active ? Capture.active.laneFor(op, this.#stream.id, this.place) : this.#stream.id;
+  }
+
+  /** Marks the end of the work queued so far. */
+  record(): StreamEvent {
+    return new StreamEvent(native.recordEvent(this.target('record')));
+  }
+
+  /** Holds later work on this stream until `event` has passed. The host does not wait. */
+  wait(event: StreamEvent): void {
+    native.waitForEvent(this.target('wait'), StreamEvent.idOf('wait', 'event', event));
+  }
+
+  /** Resolves when the work queued so far is done, or rejects with the device's late error. */
+  synchronize(): Promise<void> {
+    refuseInCapture('synchronize', WOULD_WAIT);
+    return native.synchronizeStream(this.target('synchronize'));
+  }
+
+  /** Queued work still runs. A device's default stream stays usable. */
+  dispose(): void {
+    if (defaults.get(this.place) !== this) this.#stream.dispose();
+  }
+
+  [Symbol.dispose](): void {
+    this.dispose();
+  }
+}
+
+function currentOn(place: Place): Stream {
+  let stream = current.get(place);
+  if (!stream) {
+    stream = new Stream(place.name);
+    defaults.set(place, stream);
+    current.set(place, stream);
+  }
+  return stream;
+}
+
+/** Where an op on `place` is queued. */
+export function streamFor(op: string, place: Place): StreamId {
+  return currentOn(place).target(op);
+}
+
+/** The stream that ops on `device` are queued on. */
+export function currentStream(device?: Device): Stream {
+  return currentOn(placeOf('currentStream', device));
+}
+
+/**
+ * Runs `fn` with `stream` as the current stream of its device. `stream` first waits for the current stream. To use the
+ * results outside, wait for an event that it records.
+ */
+export function withStream<T>(stream: Stream, fn: Synchronous<T>): T {
+  const op = 'withStream';
+  if (!(stream instanceof Stream)) throw unexpected(op, 'stream', 'a Stream', stream);
+  const outer = currentOn(stream.place);
+  native.waitForStream(stream.target(op), outer.target(op));
+  current.set(stream.place, stream);
+  try {
+    return callSynchronous(op, fn);
+  } finally {
+    current.set(stream.place, outer);
+  }
+}
+
+/** Resolves when every stream of the device has done the work queued so far, or rejects with its late error. */
+export function synchronize(device?: Device): Promise<void> {
+  refuseInCapture('synchronize', WOULD_WAIT);
+  return native.synchronizeDevice(placeOf('synchronize', device).index);
+}

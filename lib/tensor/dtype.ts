@@ -1,0 +1,50 @@
+// In the order of DType in native/math/dtype.h.
+export const DTYPES = [
+  'float64',
+  'float32',
+  'float16',
+  'bfloat16',
+  'float8_e5m2',
+  'int64',
+  'int32',
+  'int16',
+  'int8',
+  'uint8',
+  'bool',
+  'complex64',
+] as const;
+
+export type DType = (typeof DTYPES)[number];
+
+export const FLOATS: readonly DType[] = ['float64', 'float32', 'float16', 'bfloat16'];
+export const WIDE_FLOATS: readonly DType[] = ['float64', 'float32'];
+export const INTEGERS: readonly DType[] = ['int64', 'int32', 'int16', 'int8', 'uint8'];
+export const NUMBERS: readonly DType[] = [...FLOATS, ...INTEGERS];
+
+export const BYTES: Readonly<Record<DType, number>> = {
+  float64: 8,
+  float32: 4,
+  float16: 2,
+  bfloat16: 2,
+  float8_e5m2: 1,
+  int64: 8,
+  int32: 4,
+  int16: 2,
+  int8: 1,
+  uint8: 1,
+  bool: 1,
+  complex64: 8,
+};
+
+export const DTYPE_CODES = new Map(DTYPES.map((dtype, code) => [dtype, code]));
+
+/** What sums and statistics of a float dtype are kept in. */
+export function wideOf(dtype: DType): DType {
+  return dtype === 'float64' ? dtype : 'float32';
+}
+
+/** The dtype itself, and those of its kind that hold all its values. */
+export function atLeastAsWide(dtype: DType): readonly DType[] {
+  const kind = FLOATS.includes(dtype) ? FLOATS : INTEGERS;
+  return kind.filter((other) => other === dtype || BYTES[other] > BYTES[dtype]);
+}

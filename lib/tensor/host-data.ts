@@ -1,0 +1,120 @@
+// Values from JavaScript, as a typed array of a dtype that holds them exactly.
+import { types } from 'node:util';
+import { invalid, show, unexpected } from '../runtime/errors.js';
+import type { DType } from './dtype.js';
+import { MAX_RANK, type Shape, sizeOf } from './shape.js';
+
+/** What `read` gives: 16- and 8-bit floats widened to Float32Array, bool as Uint8Array, complex64 as re/im pairs. */
+export type HostArray = Float64Array | Float32Array | BigInt64Array | Int32Array | Int16Array | Int8Array | Uint8Array;
+export type Nested = number | bigint | boolean | readonly Nested[];
+export type HostData = HostArray | Uint8ClampedArray | Uint16Array | Uint32Array | Nested;
+
+export interface HostValues {
+  array: NodeJS.TypedArray;
+  /** Of `array`. */
+  dtype: DType;
+  /** What a tensor of this data is unless told otherwise. */
+  naturalDType: DType;
+  shape: Shape;
+}
+
+const ARRAY_DTYPES: Partial<Record<string, DType>> = {
+  Float64Array: 'float64',
+  Float32Array: 'float32',
+  Float16Array: 'float16',
+  BigInt64Array: 'int64',
+  Int32Array: 'int32',
+  Int16Array: 'int16',
+  Int8Array: 'int8',
+  Uint8Array: 'uint8',
+  Uint8ClampedArray: 'uint8',
+};
+
+const KINDS = 'a typed array, or numbers, bigints or booleans in nested arrays';
+// JavaScript arrays give out at about this length.
+const MAX_NESTED = 2 ** 27;
+
+function fromTypedArray(op: string, data: NodeJS.TypedArray): HostValues {
+  let array = data;
+  if (types.isUint16Array(data)) array = new Int32Array(data);
+  else if (types.isUint32Array(data)) array = BigInt64Array.from(data, BigInt);
+  const dtype = ARRAY_DTYPES[array[Symbol.toStringTag]];
+  if (!dtype) throw unexpected(op, 'data', 'a typed array whose values fit a dtype', data);
+  return { array, dtype, naturalDType: dtype, shape: [array.length] };
+}
+
+type Leaf = number | bigint | boolean;
+
+function isRow(value: unknown): value is ArrayLike<unknown> {
+  return Array.isArray(value) || types.isTypedArray(value);
+}
+
+function flatten(op: string, data: unknown): { leaves: Leaf[]; shape: Shape } {
+  const shape: number[] = [];
+  for (let level = data; isRow(level); level = level[0]) {
+    if (shape.push(level.length) > MAX_RANK)
+      throw invalid(op, `expected data to have at most ${MAX_RANK} dims, got more`);
+  }
+  if (sizeOf(shape) > MAX_NESTED)
+    throw invalid(op, `nested arrays hold at most 2^27 values, got shape ${show(shape)}; use a typed array`);
+  const leaves: Leaf[] = [];
+  const visit = (value: unknown, dim: number): void => {
+    if (dim === shape.length) {
+      if (typeof value !== 'number' && typeof value !== 'bigint' && typeof value !== 'boolean')
+        throw unexpected(op, 'data', KINDS, value);
+      leaves.push(value);
+    } else if (isRow(value) && value.length === shape[dim]) {
+      for (let i = 0; i < value.length; i++) visit(value[i], dim + 1);
+    } else {
+      throw unexpected(op, `every row of data at depth ${dim}`, `an array of length ${shape[dim]}`, value);
+    }
+  };
+  visit(data, 0);
+  return { leaves, shape };
+}
+
+function toInt64(op: string, leaf: Leaf): bigint {
+  const whole = typeof leaf !== 'number' || Number.isInteger(leaf) ? BigInt(leaf) : undefined;
+  if (whole === undefined || BigInt.asIntN(64, whole) !== whole)
+    throw unexpected(op, 'each value of data with bigints', 'an integer that fits int64', leaf);
+  return whole;
+}
+
+/** `target` is the dtype that the values are meant for, if that is known. */
+export function hostValues(op: string, data: unknown, target?: DType): HostValues {
+  if (types.isTypedArray(data)) return fromTypedArray(op, data);
+  const { leaves, shape } = flatten(op, data);
+  if (leaves.some((leaf) => typeof leaf === 'bigint')) {
+    return {
+      array: BigInt64Array.from(leaves, (leaf) => toInt64(op, leaf)),
+      dtype: 'int64',
+      naturalDType: 'int64',
+      shape,
+    };
+  }
+  const naturalDType = leaves.length > 0 && leaves.every((leaf) => typeof leaf === 'boolean') ? 'bool' : 'float32';
+  const numbers = leaves as number[];
+  return (target ?? naturalDType) === 'float32'
+    ? { array: new Float32Array(numbers), dtype: 'float32', naturalDType, shape }
+    : { array: new Float64Array(numbers), dtype: 'float64', naturalDType, shape };
+}
+
+/** Takes the values as re/im pairs: either a flat list, or with a last dim of 2. */
+export function asComplex(op: string, values: HostValues): HostValues {
+  const { array, shape } = values;
+  const flat = shape.length === 1 && array.length % 2 === 0;
+  if (!flat && shape.at(-1) !== 2) throw unexpected(op, 'the shape of complex64 data', 'that of re/im pairs', shape);
+  if (values.dtype !== 'float32') {
+    return asComplex(op, {
+      ...values,
+      array: Float32Array.from(array as ArrayLike<number | bigint>, Number),
+      dtype: 'float32',
+    });
+  }
+  return {
+    array,
+    dtype: 'complex64',
+    naturalDType: 'complex64',
+    shape: flat ? [array.length / 2] : shape.slice(0, -1),
+  };
+}

@@ -1,0 +1,52 @@
+import type { BufferId } from '../../binding.js';
+import { native } from '../runtime/addon.js';
+import { CPU, devices, type Place, placeOf } from '../runtime/device.js';
+import { WarpstepError } from '../runtime/errors.js';
+import { Owned } from '../runtime/owned.js';
+import { streamFor } from '../runtime/stream.js';
+
+const MAX_BYTES = 2 ** 56;
+
+/** A native buffer, shared by views. Each holder disposes it once; the last one frees it. */
+export class Storage extends Owned<BufferId> {
+  #holders = 1;
+
+  constructor(
+    id: BufferId,
+    readonly place: Place,
+    /** Another library's memory, which other storages may cover too. */
+    readonly foreign = false,
+  ) {
+    super(id);
+  }
+
+  static allocate(op: string, place: Place, bytes: number, pinned = false): Storage {
+    try {
+      if (bytes > MAX_BYTES)
+        throw new WarpstepError('ERR_OUT_OF_MEMORY', `asked for ${bytes} bytes, more than any device has`);
+      // Without a GPU there is nothing to pin memory for.
+      const gpu = pinned ? pinningGpu(op) : CPU;
+      return new Storage(
+        gpu === CPU ? native.allocate(streamFor(op, place), bytes) : native.allocatePinned(gpu.index, bytes),
+        place,
+      );
+    } catch (error) {
+      if (error instanceof WarpstepError && error.code === 'ERR_OUT_OF_MEMORY')
+        error.message = `${op}: ${error.message}`;
+      throw error;
+    }
+  }
+
+  hold(): this {
+    this.#holders++;
+    return this;
+  }
+
+  override dispose(): void {
+    if (--this.#holders === 0) super.dispose();
+  }
+}
+
+function pinningGpu(op: string): Place {
+  return devices().length > 1 ? placeOf(op, 'cuda') : CPU;
+}

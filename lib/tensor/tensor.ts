@@ -1,0 +1,252 @@
+import { inspect } from 'node:util';
+import { ANY_NUMBER, expectBoolean, expectChoice, expectNumber, expectOptions } from '../runtime/arguments.js';
+import { CPU, type Device, type Place, placeOf } from '../runtime/device.js';
+import { disposed, invalid, show, unexpected } from '../runtime/errors.js';
+import { track } from '../runtime/scope.js';
+import { copy, expectWritable, fill } from './copy.js';
+import { BYTES, type DType, DTYPES } from './dtype.js';
+import { asComplex, type HostArray, type HostData, hostValues } from './host-data.js';
+import { read, type ReadAs, readBytes, readSync, write } from './host-transfer.js';
+import { component, conjugate, expand, permute, reinterpret, reshape, slice, transpose } from './reshaping.js';
+import { contiguousStrides, type Shape, sizeOf } from './shape.js';
+import { Storage } from './storage.js';
+import { addressOf, isPlain, makeView, type View } from './view.js';
+
+export interface TensorOptions {
+  dtype?: DType;
+  device?: Device;
+  /** Page-locked, with device 'cpu': copies to and from a GPU then run at the speed of the bus. */
+  pinned?: boolean;
+}
+
+export const TENSOR_OPTIONS = ['dtype', 'device', 'pinned'];
+
+/** A number, or a one-element tensor that is read on the device when the op runs. */
+export type Scalar = number | Tensor;
+
+/** A strided view of memory on one device. Every op is queued on the device's current stream and returns at once. */
+export class Tensor implements Disposable {
+  /** @internal Counts disposals of watched tensors, so that an optimizer can tell in O(1) that it lost none. */
+  static watchedDisposals = 0;
+
+  readonly #view: View;
+  #disposed = false;
+  #watched = false;
+
+  /** @internal Takes over one hold on the view's storage. */
+  constructor(view: View) {
+    if (!((view as View | undefined)?.storage instanceof Storage))
+      throw invalid('Tensor', 'tensors are made by tensor(), zeros() and the like');
+    this.#view = view;
+    track(this);
+  }
+
+  /** @internal */
+  static viewOf(op: string, name: string, tensor: unknown): View {
+    if (typeof tensor !== 'object' || tensor === null || !(#view in tensor))
+      throw unexpected(op, name, 'a Tensor', tensor);
+    if (tensor.#disposed) throw disposed(op, name);
+    return tensor.#view;
+  }
+
+  /** @internal Another tensor over memory that is already held. */
+  static sharing(view: View): Tensor {
+    view.storage.hold();
+    return new Tensor(view);
+  }
+
+  /** @internal */
+  watchDisposal(): void {
+    this.#watched = true;
+  }
+
+  #live(op: string): View {
+    return Tensor.viewOf(op, 'the tensor', this);
+  }
+
+  #writable(op: string): View {
+    const view = this.#live(op);
+    expectWritable(op, 'the destination', view);
+    return view;
+  }
+
+  get shape(): Shape {
+    return Object.freeze(this.#view.shape.slice());
+  }
+
+  /** In elements. */
+  get strides(): Shape {
+    return Object.freeze(this.#view.strides.slice());
+  }
+
+  /** The number of elements. */
+  get size(): number {
+    return this.#view.size;
+  }
+
+  get dtype(): DType {
+    return this.#view.dtype;
+  }
+
+  get device(): Device {
+    return this.#view.storage.place.name;
+  }
+
+  /** Whether its values lie in row-major order with no gaps. */
+  get isContiguous(): boolean {
+    return isPlain(this.#view);
+  }
+
+  get isDisposed(): boolean {
+    return this.#disposed;
+  }
+
+  /** The address of the first element, valid for work queued on the current stream until the tensor is disposed. */
+  get pointer(): bigint {
+    return addressOf('pointer', this.#live('pointer'));
+  }
+
+  /** A view with another shape. Throws where it would need a copy. One extent may be -1. */
+  reshape(shape: Shape): Tensor {
+    return Tensor.sharing(reshape(this.#live('reshape'), shape));
+  }
+
+  /** A view with the dims in the given order. */
+  permute(dims: readonly number[]): Tensor {
+    return Tensor.sharing(permute(this.#live('permute'), dims));
+  }
+
+  /** A view with two dims swapped: the last two unless told. */
+  transpose(dim0 = -2, dim1 = -1): Tensor {
+    return Tensor.sharing(transpose(this.#live('transpose'), dim0, dim1));
+  }
+
+  /** A view of a range along `dim`. As in `Array.slice`, negative indices count from the end and others are clamped. */
+  slice(dim: number, start: number, end?: number, step?: number): Tensor {
+    return Tensor.sharing(slice(this.#live('slice'), dim, start, end, step));
+  }
+
+  /** A view that repeats dims of extent 1 and may add leading ones. -1 keeps an extent. */
+  expand(shape: Shape): Tensor {
+    return Tensor.sharing(expand(this.#live('expand'), shape));
+  }
+
+  /** The same bits as another dtype of the same width. */
+  view(dtype: DType): Tensor {
+    return Tensor.sharing(reinterpret(this.#live('view'), dtype));
+  }
+
+  /** A lazily conjugated view; reads and writes honour it. */
+  conj(): Tensor {
+    return Tensor.sharing(conjugate(this.#live('conj')));
+  }
+
+  /** A view of the real parts. */
+  real(): Tensor {
+    return Tensor.sharing(component(this.#live('real'), 'real'));
+  }
+
+  /** A view of the imaginary parts. */
+  imag(): Tensor {
+    return Tensor.sharing(component(this.#live('imag'), 'imag'));
+  }
+
+  /** Any strides, dtypes and devices; `source` broadcasts, and may overlap this tensor. */
+  copyFrom(source: Tensor): this {
+    copy('copyFrom', this.#writable('copyFrom'), Tensor.viewOf('copyFrom', 'source', source));
+    return this;
+  }
+
+  fill(value: number): this {
+    fill('fill', this.#writable('fill'), expectNumber('fill', 'value', value, ANY_NUMBER));
+    return this;
+  }
+
+  /** Converts values into this tensor. `data` may be reused as soon as the call returns. */
+  write(data: HostData): this {
+    const view = this.#writable('write');
+    const values = hostValues('write', data, view.dtype);
+    write('write', view, view.dtype === 'complex64' ? asComplex('write', values) : values);
+    return this;
+  }
+
+  /** Always a new contiguous tensor. */
+  to(options?: TensorOptions): Tensor {
+    const source = this.#live('to');
+    const chosen = expectOptions('to', options, TENSOR_OPTIONS);
+    return createTensor('to', source.shape, chosen, source.dtype, source.storage.place, (view) => {
+      copy('to', view, source);
+    });
+  }
+
+  /** The values in row-major order, as they are at this point of the stream. The event loop stays free. */
+  read(): Promise<HostArray>;
+  read(as: 'float32'): Promise<Float32Array>;
+  read(as: 'float64'): Promise<Float64Array>;
+  read(as: 'int32'): Promise<Int32Array>;
+  read(as?: ReadAs): Promise<HostArray> {
+    return read('read', this.#live('read'), as);
+  }
+
+  /** Like `read`, but blocks until the device gets there. */
+  readSync(): HostArray;
+  readSync(as: 'float32'): Float32Array;
+  readSync(as: 'float64'): Float64Array;
+  readSync(as: 'int32'): Int32Array;
+  readSync(as?: ReadAs): HostArray {
+    return readSync('readSync', this.#live('readSync'), as);
+  }
+
+  /** The value of a one-element tensor. */
+  item(): Promise<number> {
+    const view = this.#live('item');
+    if (view.size !== 1 || view.dtype === 'complex64') throw unexpected('item', 'the tensor', 'one real element', this);
+    return read('item', view, view.dtype === 'bool' ? 'int32' : undefined).then(([value]) => Number(value));
+  }
+
+  /** The elements' little-endian bytes in row-major order. */
+  bytes(): Promise<Uint8Array> {
+    return readBytes('bytes', this.#live('bytes'));
+  }
+
+  /** Frees the memory once no other view, queued work or graph needs it. Disposing twice does nothing. */
+  dispose(): void {
+    if (this.#disposed) return;
+    this.#disposed = true;
+    if (this.#watched) Tensor.watchedDisposals++;
+    this.#view.storage.dispose();
+  }
+
+  [Symbol.dispose](): void {
+    this.dispose();
+  }
+
+  /** @internal */
+  [inspect.custom](): string {
+    return `Tensor(${this.dtype} ${show(this.#view.shape)} on ${this.device}${this.#disposed ? ', disposed' : ''})`;
+  }
+}
+
+/** @internal A new contiguous tensor, filled by `initialize`. Nothing is left behind if that throws. */
+export function createTensor(
+  op: string,
+  shape: Shape,
+  options: TensorOptions,
+  defaultDType: DType,
+  defaultPlace: Place | undefined,
+  initialize?: (view: View) => void,
+): Tensor {
+  const dtype = expectChoice(op, 'dtype', options.dtype, DTYPES, defaultDType);
+  const pinned = expectBoolean(op, 'pinned', options.pinned, false);
+  const place = (options.device === undefined && (pinned ? CPU : defaultPlace)) || placeOf(op, options.device);
+  if (pinned && place !== CPU) throw unexpected(op, 'the device of a pinned tensor', "'cpu'", options.device);
+  const storage = Storage.allocate(op, place, sizeOf(shape) * BYTES[dtype], pinned);
+  const view = makeView(storage, 0, shape, contiguousStrides(shape), dtype, 0);
+  try {
+    initialize?.(view);
+  } catch (error) {
+    storage.dispose();
+    throw error;
+  }
+  return new Tensor(view);
+}

@@ -1,0 +1,33 @@
+// How an optimizer's work is spread over ranks.
+import { fuse } from '../../distributed/buckets.js';
+import type { Resources } from '../../runtime/owned.js';
+import type { View } from '../../tensor/view.js';
+import type { Part } from './moments.js';
+import type { Configuration } from './options.js';
+
+export interface Distribution {
+  /** What this rank steps. */
+  readonly parts: readonly Part[];
+  /** Leaves each part's gradient averaged over the ranks. */
+  averageGradients(): void;
+  /** Only where ranks step different parts. */
+  readonly sharding?: {
+    /** Rank and world size. */
+    readonly identity: readonly [number, number];
+    readonly publishesE5M2: boolean;
+    sumAcrossRanks(value: View): void;
+    /** Gives every rank the new values, unless the flag is set. */
+    publish(skipFlag: View): void;
+  };
+}
+
+/** Every rank steps every parameter. */
+export function replicate({ op, communicator, parameters }: Configuration, owner: Resources): Distribution {
+  const grads = [...new Set(parameters.map(({ grad }) => grad))];
+  return {
+    parts: parameters.map((parameter, index) => ({ ...parameter, index, start: 0 })),
+    averageGradients: communicator
+      ? fuse(`${op}.step`, communicator, 'allReduce', grads, { reduction: 'mean' }, owner)
+      : () => undefined,
+  };
+}

@@ -1,0 +1,78 @@
+import type { Parameter } from '../../ops/adam-options.js';
+import { launch } from '../../ops/launch.js';
+import { expectChoice } from '../../runtime/arguments.js';
+import { refuseInCapture, WOULD_WAIT } from '../../runtime/capture.js';
+import type { Resources } from '../../runtime/owned.js';
+import { copy, fill } from '../../tensor/copy.js';
+import { wideOf } from '../../tensor/dtype.js';
+import { segment, type View } from '../../tensor/view.js';
+import { shareAll, type StateDict } from '../state-dict.js';
+import { FusedAdam } from './fused-adam.js';
+import { fieldsFor, stateKey } from './moments.js';
+import { type Configuration, OPTIMIZER_OPTIONS, type OptimizerOptions, type ParameterGroup } from './options.js';
+import { Shards } from './shards.js';
+
+export interface ShardedAdamOptions extends OptimizerOptions {
+  /** What new 16-bit values travel as; every rank, the owner too, gets the rounded value. Wider parameters travel whole. */
+  gatherDType?: 'float8_e5m2';
+}
+
+/**
+ * FusedAdam with each rank holding 1/worldSize of the state. Its stateDict is this rank's shard, refused by any other
+ * rank or world size. The `grad` tensors keep this rank's own gradients.
+ */
+export class ShardedAdam extends FusedAdam {
+  // eslint-disable-next-line @typescript-eslint/no-useless-constructor -- it widens the type of the options
+  constructor(parameters: readonly Parameter[] | readonly ParameterGroup[], options?: ShardedAdamOptions) {
+    super(parameters, options);
+  }
+
+  /** @internal */
+  protected override identify() {
+    return { op: 'ShardedAdam', known: [...OPTIMIZER_OPTIONS, 'gatherDType'] };
+  }
+
+  /** @internal */
+  protected override distribute(
+    configuration: Configuration,
+    owner: Resources,
+    { gatherDType }: ShardedAdamOptions,
+  ): Shards {
+    expectChoice(configuration.op, 'gatherDType', gatherDType, ['float8_e5m2'], 'float8_e5m2');
+    return new Shards(configuration, owner, gatherDType);
+  }
+
+  /** Every rank calls it. The result is a copy, which loads into a FusedAdam, or a ShardedAdam of any world size. */
+  fullStateDict(): StateDict {
+    const op = 'fullStateDict';
+    refuseInCapture(op, WOULD_WAIT);
+    const { configuration, control, states, distribution } = this.live(op);
+    const { place, parameters } = configuration;
+    const { communicator, shares } = distribution as Shards;
+    const stateOf = new Map(states.map((state) => [state.index, state]));
+
+    return launch({ op, place }, (call) => {
+      communicator.agree(op, `of ${parameters.length} parameters`);
+      const full = new Map<string, View>(control.state().map(([key, view]) => [key, call.copyOf(view)]));
+      parameters.forEach(({ value }, index) => {
+        if (value.size > 0) return;
+        for (const field of fieldsFor(value.dtype))
+          full.set(stateKey(index, field), call.allocate(value.shape, wideOf(value.dtype)));
+      });
+      for (const { bucket, parts, outgoing } of shares) {
+        const { dtype } = parameters[bucket.members[0].index].value;
+        const own = call.allocate(outgoing.shape, wideOf(dtype));
+        fill(op, own, 0);
+        for (const field of fieldsFor(dtype)) {
+          for (const [offset, { index, value }] of parts)
+            copy(op, segment(own, offset, value.shape), stateOf.get(index)?.[field] as View);
+          const all = call.allocate([bucket.size], own.dtype);
+          communicator.run(op, 'allGather', own, all);
+          for (const { index, offset } of bucket.members)
+            full.set(stateKey(index, field), segment(all, offset, parameters[index].value.shape));
+        }
+      }
+      return shareAll(full);
+    });
+  }
+}

@@ -1,0 +1,95 @@
+// Replaces a file atomically and durably: the old one stays whole until the new one is entirely on disk.
+import { createHash, randomBytes } from 'node:crypto';
+import {
+  closeSync,
+  fchmodSync,
+  fsync,
+  lstatSync,
+  openSync,
+  readlinkSync,
+  realpathSync,
+  rmSync,
+  statSync,
+} from 'node:fs';
+import { open, readdir, rename, rm } from 'node:fs/promises';
+import { hostname } from 'node:os';
+import { basename, dirname, join, resolve } from 'node:path';
+import { promisify } from 'node:util';
+import { invalid, show } from '../../runtime/errors.js';
+
+/** The latest replacement of each path, so that those under way together land in the order they began. */
+const latest = new Map<string, Promise<unknown>>();
+
+/** Where a chain of links ends, which need not exist yet. */
+function followLinks(path: string): string {
+  return lstatSync(path, { throwIfNoEntry: false })?.isSymbolicLink()
+    ? followLinks(resolve(realpathSync(dirname(path)), readlinkSync(path)))
+    : path;
+}
+
+function isRunning(pid: number): boolean {
+  try {
+    return process.kill(pid, 0);
+  } catch (error) {
+    return (error as NodeJS.ErrnoException).code === 'EPERM';
+  }
+}
+
+export class Replacement {
+  readonly descriptor: number;
+  readonly #target: string;
+  readonly #prefix: string;
+  readonly #partial: string;
+
+  constructor(path: string) {
+    const existing = statSync(path, { throwIfNoEntry: false });
+    if (existing && !existing.isFile())
+      throw invalid('save', `expected path to name a regular file, got ${show(path)}`);
+    this.#target = followLinks(resolve(path));
+    const tag = createHash('sha256')
+      .update(`${hostname()}/${basename(this.#target)}`)
+      .digest('hex')
+      .slice(0, 12);
+    this.#prefix = `.warpstep-${tag}-`;
+    this.#partial = join(
+      dirname(this.#target),
+      `${this.#prefix}${process.pid}-${randomBytes(4).toString('hex')}.partial`,
+    );
+    this.descriptor = openSync(this.#partial, 'wx', existing ? 0o600 : 0o666);
+    if (existing) fchmodSync(this.descriptor, existing.mode);
+  }
+
+  /** Puts the new file in place once `written` resolves, or removes it if that rejects. */
+  commitAfter(written: Promise<unknown>): Promise<void> {
+    const done = this.#commit(written, latest.get(this.#target));
+    const settled: Promise<unknown> = Promise.allSettled([done, latest.get(this.#target)]).then(
+      () => latest.get(this.#target) === settled && latest.delete(this.#target),
+    );
+    latest.set(this.#target, settled);
+    return done;
+  }
+
+  async #commit(written: Promise<unknown>, earlier: Promise<unknown> | undefined): Promise<void> {
+    try {
+      await Promise.all([written, this.#removeAbandoned()]);
+      await promisify(fsync)(this.descriptor);
+      await earlier;
+      await rename(this.#partial, this.#target);
+    } finally {
+      closeSync(this.descriptor);
+      rmSync(this.#partial, { force: true });
+    }
+    const directory = await open(dirname(this.#target));
+    await directory.sync().finally(() => directory.close());
+  }
+
+  /** A process that was killed while saving this file left its partial one behind. Tidying must never fail a save. */
+  async #removeAbandoned(): Promise<void> {
+    const directory = dirname(this.#target);
+    const names = await readdir(directory).catch(() => []);
+    const abandoned = names.filter(
+      (name) => name.startsWith(this.#prefix) && !isRunning(parseInt(name.slice(this.#prefix.length))),
+    );
+    await Promise.allSettled(abandoned.map((name) => rm(join(directory, name))));
+  }
+}
