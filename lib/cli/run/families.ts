@@ -1,0 +1,31 @@
+// A family is a rank and whatever it has started: the POSIX process group that the rank leads, named by its pid.
+import { setTimeout as sleep } from 'node:timers/promises';
+
+const POLL_MS = 20;
+
+/** Returns whether the family has any member left. */
+export function signalFamily(leader: number, signal: NodeJS.Signals | 0): boolean {
+  try {
+    return process.kill(-leader, signal);
+  } catch {
+    return false;
+  }
+}
+
+export function askToStop(leader: number, signal: NodeJS.Signals = 'SIGTERM'): void {
+  signalFamily(leader, signal);
+  // A suspended process acts on no other signal until it is continued.
+  signalFamily(leader, 'SIGCONT');
+}
+
+export async function stopFamily(leader: number, graceMs: number): Promise<void> {
+  askToStop(leader);
+  const deadline = performance.now() + graceMs;
+  while (signalFamily(leader, 0)) {
+    if (performance.now() >= deadline) {
+      signalFamily(leader, 'SIGKILL');
+      return;
+    }
+    await sleep(POLL_MS);
+  }
+}
