@@ -1,0 +1,19 @@
+import js from '@eslint/js';
+import { defineConfig, globalIgnores } from 'eslint/config';
+import globals from 'globals';
+import tseslint from 'typescript-eslint';
+
+export default defineConfig(
+  globalIgnores(['build/', 'dist/', 'prebuilds/', '.*/']),
+  js.configs.recommended,
+  { languageOptions: { globals: globals.nodeBuiltin } },
+  { files: ['**/*.cjs'], languageOptions: { globals: globals.node } },
+  {
+    files: ['lib/**/*.ts', 'binding.d.ts'],
+    extends: [tseslint.configs.strictTypeChecked],
+    languageOptions: { parserOptions: { projectService: true, tsconfigRootDir: import.meta.dirname } },
+    rules: { '@typescript-eslint/restrict-template-expressions': ['error', { allowNumber: true }] },
+  },
+  // These are type-checked against the packed package, by test/package.
+  { files: ['test/**/*.{ts,mts,cts}'], extends: [tseslint.configs.strict] },
+);
