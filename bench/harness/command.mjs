@@ -1,0 +1,65 @@
+// What the benchmark commands share: options, the description of the machine, and how they end.
+import { mkdirSync, writeFileSync } from 'node:fs';
+import { dirname } from 'node:path';
+import * as ws from 'warpstep';
+import { shrink } from '../workloads/index.mjs';
+import { messageOf } from './measure.mjs';
+
+export const COMMON_OPTIONS = /** @type {const} */ ({
+  json: { type: 'string' },
+  smoke: { type: 'boolean', default: false },
+  help: { type: 'boolean', default: false },
+});
+
+export const COMMON_USAGE = `  --json FILE    also write the figures to FILE
+  --smoke        tiny shapes on any device: shows that it runs, not how fast`;
+
+/**
+ * Those whose name matches any of the patterns; all of them if there are none.
+ * @template {{ name: string }} T
+ * @param {T[]} items
+ * @param {string[]} patterns
+ */
+export function select(items, patterns) {
+  const filter = new RegExp(patterns.join('|'), 'i');
+  const chosen = items.filter(({ name }) => filter.test(name));
+  if (chosen.length === 0) throw new Error(`no name matches ${String(filter)}; one of them is "${items[0].name}"`);
+  return chosen;
+}
+
+/** @param {boolean} smoke */
+export function requireGpu(smoke) {
+  if (!smoke && ws.defaultDevice() === 'cpu')
+    throw new Error('the benchmarks need a GPU; --smoke runs them at tiny sizes on the CPU');
+}
+
+/** @type {(smoke: boolean) => typeof shrink} */
+export const sizing = (smoke) => (smoke ? shrink : (spec) => spec);
+
+/** @param {boolean} smoke */
+export function describeRun(smoke) {
+  return { card: ws.deviceName(), node: process.version, date: new Date().toISOString().slice(0, 10), smoke };
+}
+
+/** @type {(path: string | undefined, results: object) => void} */
+export function writeJson(path, results) {
+  if (path === undefined) return;
+  mkdirSync(dirname(path), { recursive: true });
+  writeFileSync(path, `${JSON.stringify(results, undefined, 2)}\n`);
+}
+
+/**
+ * `main` resolves to the failures that it went on past. Any of them, or a throw, makes the exit status 1.
+ * @param {() => Promise<string[]> | string[]} main
+ */
+export async function runCommand(main) {
+  try {
+    const failures = await main();
+    for (const failure of failures.slice(0, 20)) console.error(`FAILED ${failure.slice(0, 240)}`);
+    if (failures.length > 20) console.error(`and ${failures.length - 20} more failures`);
+    if (failures.length > 0) process.exitCode = 1;
+  } catch (error) {
+    console.error(messageOf(error));
+    process.exitCode = 1;
+  }
+}

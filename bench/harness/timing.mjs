@@ -1,0 +1,76 @@
+// Times queued work with stream events. bench/peer/timing.py times PyTorch the same way.
+import * as ws from 'warpstep';
+
+/** @typedef {{ warmUpMs: number, batchMs: number, batches: number }} Pace */
+
+/** @type {Record<'thorough' | 'brisk' | 'smoke', Pace>} */
+export const PACES = {
+  thorough: { warmUpMs: 60, batchMs: 5, batches: 11 },
+  brisk: { warmUpMs: 5, batchMs: 1, batches: 7 },
+  smoke: { warmUpMs: 0, batchMs: 0, batches: 3 },
+};
+
+// Few enough that the host never waits for room in the launch queue.
+const HOST_BATCH = 16;
+
+/** @type {(values: number[]) => number} */
+export const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1];
+
+/** @type {(run: () => void, calls: number) => void} */
+function repeat(run, calls) {
+  for (let i = 0; i < calls; i++) run();
+}
+
+/**
+ * The median microseconds per call. Batches follow one another with no wait, so the slower of host and device sets it.
+ * @type {(run: () => void, calls: number, batches: number) => Promise<number>}
+ */
+export async function timeBatches(run, calls, batches) {
+  const stream = ws.currentStream();
+  const marks = [stream.record()];
+  for (let batch = 0; batch < batches; batch++) {
+    repeat(run, calls);
+    marks.push(stream.record());
+  }
+  await stream.synchronize();
+  const spans = await Promise.all(marks.slice(1).map((mark, i) => mark.millisecondsSince(marks[i])));
+  for (const mark of marks) mark.dispose();
+  return (median(spans) * 1000) / calls;
+}
+
+/**
+ * Warms up, then gives the median microseconds per call.
+ * @type {(run: () => void, pace: Pace) => Promise<number>}
+ */
+export async function timeCalls(run, { warmUpMs, batchMs, batches }) {
+  let estimate = await timeBatches(run, 1, 1);
+  const deadline = performance.now() + warmUpMs;
+  for (let calls = 2; performance.now() < deadline; calls *= 2) estimate = await timeBatches(run, calls, 1);
+  return timeBatches(run, Math.max(1, Math.ceil((batchMs * 1000) / Math.max(estimate, 1))), batches);
+}
+
+/** @type {(run: () => void, pace: Pace) => Promise<number>} */
+export async function timeReplays(run, pace) {
+  const graph = ws.Graph.capture(run);
+  try {
+    return await timeCalls(graph.replay.bind(graph), pace);
+  } finally {
+    graph.dispose();
+  }
+}
+
+/**
+ * The median microseconds that a call keeps JavaScript busy.
+ * @type {(run: () => void, calledUs: number, pace: Pace) => Promise<number>}
+ */
+export async function timeHost(run, calledUs, { batchMs, batches }) {
+  const calls = Math.min(HOST_BATCH, Math.max(1, Math.ceil((batchMs * 1000) / calledUs)));
+  const spans = [];
+  for (let batch = 0; batch < batches; batch++) {
+    const start = performance.now();
+    repeat(run, calls);
+    spans.push(performance.now() - start);
+    await ws.synchronize();
+  }
+  return (median(spans) * 1000) / calls;
+}

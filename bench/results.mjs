@@ -1,0 +1,130 @@
+// What bench/run.mjs records, what follows from it, and its tables. The JSON holds only measurements and targets.
+import { figure, mebibytes, percent, times, verdict } from './harness/format.mjs';
+
+/** @typedef {import('./harness/format.mjs').Table} Table */
+/** @typedef {import('./harness/peer.mjs').Variant} Variant */
+/** @typedef {import('./rows.mjs').Target} Target */
+/**
+ * @typedef {object} RowResult
+ * @property {string} name
+ * @property {Target[]} targets
+ * @property {import('./harness/measure.mjs').Figures} [ours]
+ * @property {import('./harness/measure.mjs').Figures} [oursByDefault] Of an AdamW row, with skipNonFinite left on.
+ * @property {string} [error]
+ * @property {import('./harness/peer.mjs').PeerResult} [peer]
+ */
+/**
+ * @typedef {object} Results
+ * @property {ReturnType<typeof import('./harness/command.mjs').describeRun> & { pytorch?: string }} run
+ * @property {{ ours: number, peer?: number }} copyBandwidth In bytes per second.
+ * @property {RowResult[]} rows
+ */
+
+const SYNC_VARIANT = 'SyncBatchNorm';
+const MOST_SLOWER_THAN_PYTORCH = 1.05;
+
+/**
+ * The better of the two copies, so that a slow one of ours cannot flatter us.
+ * @param {Results} results
+ */
+export const floorBandwidth = ({ copyBandwidth: { ours, peer = 0 } }) => Math.max(ours, peer);
+
+/** @type {(a: number | undefined, b: number | undefined) => number | undefined} */
+const ratioOf = (a, b) => (a === undefined || b === undefined ? undefined : a / b);
+
+/** @type {(variants: Variant[], key: 'calledUs' | 'replayedUs' | 'extraBytes') => Variant | undefined} */
+export const bestBy = (variants, key) =>
+  variants
+    .filter((variant) => variant[key] !== undefined)
+    .sort((a, b) => Number(a[key]) - Number(b[key]))
+    .at(0);
+
+/**
+ * Each of PyTorch's figures is the best of any variant. Whatever needs a figure that is missing is undefined.
+ * @param {RowResult} row
+ * @param {number} bandwidth
+ */
+function assessRow(row, bandwidth) {
+  const { ours, peer: { variants = [] } = {} } = row;
+  const fastestReplay = bestBy(variants, 'replayedUs');
+  const us = {
+    floor: ratioOf(ours?.bytes, bandwidth / 1e6),
+    called: bestBy(variants, 'calledUs')?.calledUs,
+    replayed: fastestReplay?.replayedUs,
+  };
+  const goals = row.targets.map((target) => {
+    const reached = ratioOf(us[target.versus], ours?.[`${target.ours}Us`]);
+    return { ...target, reached, met: reached === undefined ? undefined : reached >= target.ratio };
+  });
+  const slowdown = us.floor === undefined ? undefined : ratioOf(ours?.calledUs, us.replayed);
+  return {
+    ...row,
+    floorUs: us.floor,
+    ofFloor: ratioOf(us.floor, ours?.calledUs),
+    peerCalledUs: us.called,
+    peerReplayedUs: us.replayed,
+    peerOfFloor: ratioOf(us.floor, us.replayed),
+    peerFastest: fastestReplay?.name,
+    peerExtraBytes: bestBy(variants, 'extraBytes')?.extraBytes,
+    syncKernels: variants.find(({ name }) => name === SYNC_VARIANT),
+    goals,
+    met: goals.some(({ met }) => met === undefined) ? undefined : goals.every(({ met }) => met),
+    keepsUp: slowdown === undefined ? undefined : slowdown <= MOST_SLOWER_THAN_PYTORCH,
+  };
+}
+
+/** @param {Results} results */
+export const assess = (results) => results.rows.map((row) => assessRow(row, floorBandwidth(results)));
+
+/** @type {(target: Target) => string} */
+function describeTarget({ ours, versus, ratio }) {
+  if (versus === 'floor') return `${Math.round(100 * ratio)}%`;
+  return `${ours === 'replayed' ? 'replayed ' : ''}${ratio}× ${versus}`;
+}
+
+/**
+ * Times are in microseconds.
+ * @type {(results: Results) => Record<'speed' | 'cost' | 'adam-default' | 'sync-batch-norm', Table>}
+ */
+export function tablesOf(results) {
+  const rows = assess(results);
+  return {
+    speed: [
+      ['Workload', 'Floor', 'Called', 'Replayed', 'PyTorch', 'PT replayed', 'Target', 'Reached', 'Met', 'Within 5%'],
+      ...rows.flatMap((row) =>
+        row.goals.map((goal, i) => [
+          i === 0 ? row.name : '',
+          ...[row.floorUs, row.ours?.calledUs, row.ours?.replayedUs, row.peerCalledUs, row.peerReplayedUs].map((us) =>
+            i === 0 ? figure(us) : '',
+          ),
+          describeTarget(goal),
+          row.ours ? (goal.versus === 'floor' ? percent : times)(goal.reached) : 'FAILED',
+          verdict(goal.met),
+          verdict(row.keepsUp),
+        ]),
+      ),
+    ],
+    cost: [
+      ['Workload', 'Host µs', 'Extra MiB', 'PyTorch MiB', 'PyTorch best'],
+      ...rows.map(({ name, ours, peerExtraBytes, peerFastest = '-' }) => [
+        name,
+        figure(ours?.hostUs),
+        mebibytes(ours?.extraBytes),
+        mebibytes(peerExtraBytes),
+        peerFastest,
+      ]),
+    ],
+    'adam-default': [
+      ['Workload', 'skipNonFinite off', 'Default, called', 'Default, replayed'],
+      ...rows.flatMap(({ name, ours, oursByDefault: usual }) =>
+        usual ? [[name, ...[ours?.calledUs, usual.calledUs, usual.replayedUs].map(figure)]] : [],
+      ),
+    ],
+    'sync-batch-norm': [
+      ['Workload', 'Called', 'PyTorch SyncBatchNorm', 'PT replayed'],
+      ...rows.flatMap(({ name, ours, syncKernels: sync }) =>
+        sync ? [[name, ...[ours?.calledUs, sync.calledUs, sync.replayedUs].map(figure)]] : [],
+      ),
+    ],
+  };
+}
