@@ -86,3 +86,12 @@ export function assertRejects(t, action, code, message) {
 export function assertInvalid(t, action, message) {
   return assertThrows(t, action, 'ERR_INVALID_ARGUMENT', message);
 }
+
+/**
+ * assertClose's options for sums of `inputs` values that are stored as `dtype`. `magnitudes` are the sums of the terms'
+ * absolute values, and `roundings` is how many units of the working precision the additions may lose of them.
+ */
+export function summed({ dtype, inputs = dtype, magnitudes, roundings }) {
+  const unit = roundings * epsilon(inputs === 'float64' ? inputs : 'float32');
+  return { dtype, atol: magnitudes.map((magnitude) => unit * magnitude + smallestSubnormal(dtype)) };
+}

@@ -105,3 +105,24 @@ export function decodeFloat(bits, dtype) {
   if (exponent === 0) return sign * fraction * smallestSubnormal(dtype);
   return sign * (1 + fraction * epsilon(dtype)) * 2 ** (exponent - maxExponent(dtype));
 }
+
+/** The bits of a value that a float dtype of at most 32 bits holds exactly. NaN becomes the positive quiet one. */
+function encodeFloat(value, dtype) {
+  const { fractionBits, exponentBits } = FLOAT_FORMATS[dtype];
+  const infinity = (2 ** exponentBits - 1) * 2 ** fractionBits;
+  if (Number.isNaN(value)) return infinity + 2 ** (fractionBits - 1);
+  const sign = value < 0 || Object.is(value, -0) ? 2 ** (fractionBits + exponentBits) : 0;
+  if (!Number.isFinite(value)) return sign + infinity;
+  const binades = Math.max(exponentOf(Math.abs(value)) - minExponent(dtype), 0);
+  return sign + binades * 2 ** fractionBits + Math.abs(value) / spacingAt(value, dtype);
+}
+
+/** The little-endian bytes of values that `dtype` holds exactly. */
+export function encodeValues(values, dtype) {
+  if (dtype === 'complex64') return encodeValues(values.flat(), 'float32');
+  if (dtype === 'float64') return new Uint8Array(Float64Array.from(values).buffer);
+  if (dtype === 'int64') return new Uint8Array(BigInt64Array.from(values).buffer);
+  const Words = { 1: Uint8Array, 2: Uint16Array, 4: Uint32Array }[bytesPerElement(dtype)];
+  const words = dtype in FLOAT_FORMATS ? Words.from(values, (value) => encodeFloat(value, dtype)) : Words.from(values);
+  return new Uint8Array(words.buffer);
+}
