@@ -1,17 +1,7 @@
 // Measures every workload in rows.mjs against its floor and against PyTorch on the same card.
-import { parseArgs } from 'node:util';
 import * as ws from 'warpstep';
-import {
-  COMMON_OPTIONS,
-  COMMON_USAGE,
-  describeRun,
-  requireGpu,
-  runCommand,
-  select,
-  sizing,
-  writeJson,
-} from './harness/command.mjs';
-import { plainTable, terabytesPerSecond } from './harness/format.mjs';
+import { describeRun, parseCommand, requireGpu, runCommand, select, sizing, writeJson } from './harness/command.mjs';
+import { printTables, terabytesPerSecond } from './harness/format.mjs';
 import { bandwidthOf, FLOOR_COPY, measureCalled, measureFully, messageOf } from './harness/measure.mjs';
 import { measurePeer } from './harness/peer.mjs';
 import { PACES } from './harness/timing.mjs';
@@ -21,11 +11,10 @@ import { ROWS } from './rows.mjs';
 /** @typedef {import('./results.mjs').Results} Results */
 
 const USAGE = `Usage: node bench/run.mjs [PATTERN...] [options]
+Exits with 1 if a workload throws or gives a wrong result, or PyTorch gives no figure. A missed target is only shown.
   PATTERN        only the workloads whose name matches this regular expression
   --no-peer      leave out PyTorch
-  --python PATH  the Python that has PyTorch (python3)
-${COMMON_USAGE}
-Exits with 1 if a workload throws or gives a wrong result, or PyTorch gives no figure. A missed target is only shown.`;
+  --python PATH  the Python that has PyTorch (python3)`;
 
 /** @type {(row: import('./rows.mjs').Row, pace: import('./harness/timing.mjs').Pace) => Promise<Results['rows'][0]>} */
 async function measureRow({ name, spec, targets }, pace) {
@@ -46,7 +35,7 @@ function print(results) {
   console.log(
     `Floor ${terabytesPerSecond(floorBandwidth(results))} (copy: ours ${terabytesPerSecond(copyBandwidth.ours)}${peerCopy})`,
   );
-  for (const table of Object.values(tablesOf(results))) if (table.length > 1) console.log(`\n${plainTable(table)}`);
+  printTables(tablesOf(results));
 
   const rows = assess(results);
   const skipped = rows.flatMap(({ name, peer }) =>
@@ -59,14 +48,10 @@ function print(results) {
 }
 
 await runCommand(async () => {
-  const { values: options, positionals } = parseArgs({
-    allowPositionals: true,
-    options: { ...COMMON_OPTIONS, 'no-peer': { type: 'boolean' }, python: { type: 'string', default: 'python3' } },
+  const { values: options, positionals } = parseCommand(USAGE, {
+    'no-peer': { type: 'boolean' },
+    python: { type: 'string', default: 'python3' },
   });
-  if (options.help) {
-    console.log(USAGE);
-    return [];
-  }
   const sized = sizing(options.smoke);
   const rows = select(ROWS, positionals).map((row) => ({ ...row, spec: sized(row.spec) }));
   requireGpu(options.smoke);

@@ -1,18 +1,32 @@
 // What the benchmark commands share: options, the description of the machine, and how they end.
 import { mkdirSync, writeFileSync } from 'node:fs';
 import { dirname } from 'node:path';
+import { parseArgs } from 'node:util';
 import * as ws from 'warpstep';
 import { shrink } from '../workloads/index.mjs';
 import { messageOf } from './measure.mjs';
 
-export const COMMON_OPTIONS = /** @type {const} */ ({
+const COMMON_OPTIONS = /** @type {const} */ ({
   json: { type: 'string' },
   smoke: { type: 'boolean', default: false },
-  help: { type: 'boolean', default: false },
 });
 
-export const COMMON_USAGE = `  --json FILE    also write the figures to FILE
+const COMMON_USAGE = `  --json FILE    also write the figures to FILE
   --smoke        tiny shapes on any device: shows that it runs, not how fast`;
+
+/**
+ * Reads the command line, with the common options added to `options`. On --help it prints `usage` and exits.
+ * @template {NonNullable<import('node:util').ParseArgsConfig['options']>} T
+ * @param {string} usage
+ * @param {T} options
+ */
+export function parseCommand(usage, options) {
+  if (process.argv.includes('--help')) {
+    console.log(`${usage}\n${COMMON_USAGE}`);
+    process.exit(0);
+  }
+  return parseArgs({ allowPositionals: true, options: { ...COMMON_OPTIONS, ...options } });
+}
 
 /**
  * Those whose name matches any of the patterns; all of them if there are none.

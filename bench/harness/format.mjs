@@ -29,11 +29,14 @@ function padded(table) {
   return table.map((row) => row.map((cell, column) => cell[column ? 'padStart' : 'padEnd'](widths[column])));
 }
 
-/** @param {Table} table */
-export const plainTable = (table) =>
-  padded(table)
-    .map((row) => row.join('  '))
-    .join('\n');
+/**
+ * Prints those that have rows.
+ * @param {Record<string, Table>} tables
+ */
+export function printTables(tables) {
+  for (const table of Object.values(tables).filter(({ length }) => length > 1))
+    console.log(['', ...padded(table).map((row) => row.join('  '))].join('\n'));
+}
 
 /** @param {Table} table */
 export function markdownTable(table) {

@@ -54,13 +54,14 @@ export const roundingOf =
 /**
  * Makes tensors, lends them to `use`, and disposes them.
  * @template {Record<string, ws.Tensor>} T
+ * @template R
  * @param {() => T} make
- * @param {(tensors: T) => Promise<void>} use
+ * @param {(tensors: T) => Promise<R>} use
  */
 export async function withTensors(make, use) {
   const { tensors } = ws.scope(() => ({ tensors: make() }));
   try {
-    await use(tensors);
+    return await use(tensors);
   } finally {
     for (const tensor of Object.values(tensors)) tensor.dispose();
   }
