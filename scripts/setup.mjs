@@ -1,0 +1,44 @@
+// Brings a checkout up to date: dependencies, then dist/, then the addon. With --js-only, dist/ alone.
+import { existsSync, readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { parseArgs } from 'node:util';
+import { cli, fail, root, run } from './commands.mjs';
+
+const tsc = join(root, 'node_modules', 'typescript', 'bin', 'tsc');
+
+/**
+ * @param {string} path
+ * @returns {Record<string, { version: string, optional?: boolean }>}
+ */
+function lockedPackages(path) {
+  return existsSync(path) ? JSON.parse(readFileSync(path, 'utf8')).packages : {};
+}
+
+function dependenciesAreCurrent() {
+  const installed = lockedPackages(join(root, 'node_modules', '.package-lock.json'));
+  return Object.entries(lockedPackages(join(root, 'package-lock.json'))).every(
+    ([path, { version, optional }]) => path === '' || optional || installed[path]?.version === version,
+  );
+}
+
+function compileTypeScript() {
+  if (!existsSync(tsc)) fail('TypeScript is not installed; run `npm install --include=dev`');
+  run(process.execPath, [tsc, '--build']);
+}
+
+const { values } = parseArgs({ options: { 'js-only': { type: 'boolean' } } });
+// A GPU host often gets a copy that was built elsewhere, without the compilers or a network to fetch them from.
+const builtElsewhere = existsSync(cli) && existsSync(join(root, 'node_modules')) && !existsSync(tsc);
+
+if (builtElsewhere) {
+  console.error('warpstep: TypeScript is not installed, so using dist/ and the addon as they are');
+} else if (values['js-only']) {
+  compileTypeScript();
+} else {
+  if (!dependenciesAreCurrent()) {
+    run('npm', ['install', '--include=dev', '--ignore-scripts', '--no-save', '--no-audit', '--no-fund']);
+  }
+  compileTypeScript();
+  // Either variable tells node-gyp-build to load some other addon than the one in build/.
+  if (!process.env.PREBUILDS_ONLY && !process.env.WARPSTEP_PREBUILD) run(process.execPath, [cli, 'build']);
+}
