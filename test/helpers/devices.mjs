@@ -22,3 +22,9 @@ export function deviceTest(title, body) {
   cpuTest(title, body);
   gpuTest(title, body);
 }
+
+/** A GPU test that takes long or needs tens of gigabytes. It shows as skipped unless WARPSTEP_LARGE_TESTS=1. */
+export function largeGpuTest(title, body) {
+  if (process.env.WARPSTEP_LARGE_TESTS === '1') gpuTest(title, body);
+  else test.skip(`${title} [cuda, WARPSTEP_LARGE_TESTS=1]`, body);
+}

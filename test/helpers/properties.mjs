@@ -1,8 +1,8 @@
 // fast-check with a fixed seed. WARPSTEP_TEST_SEED picks another one, and WARPSTEP_TEST_RUNS multiplies the runs.
 import fc from 'fast-check';
 
-const seed = Number(process.env.WARPSTEP_TEST_SEED ?? 1);
-const runsFactor = Number(process.env.WARPSTEP_TEST_RUNS ?? 1);
+export const seed = Number(process.env.WARPSTEP_TEST_SEED ?? 1);
+export const runsFactor = Number(process.env.WARPSTEP_TEST_RUNS ?? 1);
 
 /** Widths of vectors, warps, tiles and blocks, and of blocks whose threads take several vectors each. */
 const BOUNDARIES = [2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536];

@@ -1,0 +1,70 @@
+// Faults found on the device. An index out of range stands for them all.
+import * as ws from 'warpstep';
+import { assertRejects } from '../helpers/assertions.mjs';
+import { deviceTest, gpuTest } from '../helpers/devices.mjs';
+import { keepBusy } from '../helpers/work.mjs';
+
+const indexTensor = (index, device) => ws.tensor([index], { dtype: 'int32', device });
+const queueFault = (device, index = 5) => ws.indexSelect(ws.zeros([2], { device }), indexTensor(index, device));
+const assertFault = (t, action, index = 5) => assertRejects(t, action, 'ERR_INVALID_ARGUMENT', RegExp(`got ${index} `));
+
+deviceTest('the next wait of any kind throws the fault, once', async (t, device) => {
+  const unrelated = ws.full([1], 3, { device });
+  for (const wait of [
+    () => unrelated.read(),
+    () => unrelated.readSync(),
+    () => unrelated.item(),
+    () => unrelated.bytes(),
+    () => ws.synchronize(device),
+    () => ws.currentStream(device).synchronize(),
+  ]) {
+    queueFault(device);
+    await assertFault(t, wait);
+    t.is(await unrelated.item(), 3);
+  }
+});
+
+deviceTest('of several faults the first is thrown, and the work after it still runs', async (t, device) => {
+  queueFault(device, 7);
+  queueFault(device, 8);
+  const later = ws.full([1], 3, { device });
+  await assertFault(t, later.item(), 7);
+  t.is(await later.item(), 3);
+});
+
+deviceTest('of pending reads, only the first one after the fault rejects', async (t, device) => {
+  const x = ws.zeros([1], { device });
+  keepBusy(device).dispose();
+  const before = x.read();
+  queueFault(device);
+  const outcomes = await Promise.allSettled([before, x.read(), x.read()]);
+  const statuses = outcomes.map(({ status }) => status);
+  t.deepEqual(statuses, ['fulfilled', 'rejected', 'fulfilled']);
+});
+
+deviceTest('a fault on a stream that is gone is still thrown', async (t, device) => {
+  const side = new ws.Stream(device);
+  ws.withStream(side, () => queueFault(device));
+  side.dispose();
+  await assertFault(t, ws.synchronize(device));
+});
+
+deviceTest('each replay of a graph finds its own faults', async (t, device) => {
+  const [table, index] = [ws.tensor([10, 11], { device }), indexTensor(9, device)];
+  const graph = ws.Graph.capture(() => ws.indexSelect(table, index), device);
+  await ws.synchronize(device);
+  for (const bad of [5, 6]) {
+    index.fill(bad);
+    graph.replay();
+    await assertFault(t, graph.result.item(), bad);
+    index.fill(1);
+    graph.replay();
+    t.is(await graph.result.item(), 11);
+  }
+});
+
+gpuTest('a fault belongs to its device', async (t, gpu) => {
+  queueFault(gpu);
+  t.is(await ws.full([1], 3, { device: 'cpu' }).item(), 3);
+  await assertFault(t, ws.synchronize(gpu));
+});
