@@ -80,8 +80,9 @@ void Environment::noteAllocation() {
 }
 
 void Environment::shutDown() {
-  for (const auto& [index, device] : devices_) device->cancelQueuedWork();
+  // Closing comes first, since a group lets its queued collectives finish for the sake of the other ranks.
   for (const auto& [handle, object] : objects_) object->close();
+  for (const auto& [index, device] : devices_) device->cancelQueuedWork();
   for (const auto& [index, device] : devices_) {
     for (const auto& event : device->outstandingWork()) ignoringErrors([&] { event->block(); });
   }

@@ -31,9 +31,11 @@ Error describe(const FaultRecord& fault) {
 
 Faults::Faults(std::shared_ptr<void> record) : record_(std::move(record)) { *this->record() = {}; }
 
-void Faults::report(const Error& error) {
+void Faults::report(const Error& error, std::shared_ptr<std::atomic<bool>> told) {
   std::lock_guard lock(mutex_);
-  if (!reported_) reported_ = error;
+  if (reported_ && !(told_ && *told_)) return;
+  reported_ = error;
+  told_ = std::move(told);
 }
 
 std::optional<Error> Faults::take(uint64_t reading) {
@@ -44,6 +46,7 @@ std::optional<Error> Faults::take(uint64_t reading) {
     return error;
   }
   std::lock_guard lock(mutex_);
+  if (reported_ && told_ && told_->exchange(true)) reported_.reset();
   return std::exchange(reported_, std::nullopt);
 }
 

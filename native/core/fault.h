@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -17,7 +18,8 @@ class Faults {
 
   FaultSink sink() const { return {record(), readings_}; }
   // From any thread: a failure of host code that ran on a stream.
-  void report(const Error& error);
+  // It is dropped if `told` is set by the time it would be thrown, and sets `told` if it is thrown.
+  void report(const Error& error, std::shared_ptr<std::atomic<bool>> told = nullptr);
 
   // Called when a read is queued; its result goes to `take` when that read is done.
   uint64_t beginReading() { return readings_++; }
@@ -30,6 +32,7 @@ class Faults {
   uint64_t readings_ = 0;
   std::mutex mutex_;
   std::optional<Error> reported_;
+  std::shared_ptr<std::atomic<bool>> told_;
 };
 
 }  // namespace warpstep

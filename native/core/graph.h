@@ -19,6 +19,8 @@ class Graph : public Resource {
   // The first lane begins the capture; later ones branch from its start.
   std::shared_ptr<Stream> addLane();
   void retain(Resource& resource);
+  // `hook` may throw to refuse the replay.
+  void beforeEachReplay(std::function<void()> hook) { hooks_.push_back(std::move(hook)); }
   // Joins the lanes and makes the graph ready to replay.
   void finish();
   void replay(Stream& stream);
@@ -41,6 +43,7 @@ class Graph : public Resource {
   std::vector<std::shared_ptr<Stream>> lanes_;
   std::shared_ptr<Event> start_;
   std::unordered_set<Resource*> retained_;
+  std::vector<std::function<void()>> hooks_;
 };
 
 }  // namespace warpstep

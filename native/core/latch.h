@@ -37,6 +37,12 @@ class Latch {
     return openedAt_;
   }
 
+  // Returns whether it is open.
+  bool waitFor(Clock::duration limit) {
+    std::unique_lock lock(mutex_);
+    return opened_.wait_for(lock, limit, [&] { return open_; });
+  }
+
   void whenOpen(std::function<void()> callback) {
     {
       std::lock_guard lock(mutex_);

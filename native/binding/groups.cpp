@@ -1,0 +1,118 @@
+#include "binding/call.h"
+#include "core/group/group.h"
+#include "core/latch.h"
+
+namespace warpstep::binding {
+namespace {
+
+using Notes = std::vector<std::string>;
+
+std::unique_ptr<group::Transport> transportFor([[maybe_unused]] Device& device) {
+#ifdef WARPSTEP_WITH_CUDA
+  if (!device.isCpu()) return cuda::createTransport(device);
+#endif
+  return cpu::createTransport();
+}
+
+// Returns a promise of what `body` returns on a thread of its own. `after` then runs on the JavaScript thread.
+void promiseOf(Call& call, Group& group, std::function<Notes(group::Session&)> body, std::function<void()> after = [] {}) {
+  struct Outcome {
+    Notes notes;
+    std::optional<Error> failure;
+  };
+  const auto outcome = std::make_shared<Outcome>();
+  call.returnsPromise(
+      [&](const auto& ticket) {
+        group.inBackground([ticket, outcome, body, &session = group.session()] {
+          try {
+            outcome->notes = body(session);
+          } catch (...) {
+            outcome->failure = currentError();
+          }
+        });
+      },
+      [outcome, after, env = call.env()] {
+        if (outcome->failure) throw *outcome->failure;
+        after();
+        auto notes = Napi::Array::New(env);
+        for (const auto& note : outcome->notes) notes[notes.Length()] = note;
+        return notes;
+      });
+}
+
+}  // namespace
+
+WS_EXPORT(ncclVersion) {
+  [[maybe_unused]] const std::string path = call.string();
+  call.returnsNumber(0);
+#ifdef WARPSTEP_WITH_CUDA
+  call.returnsNumber(cuda::ncclVersion(path));
+#endif
+}
+
+WS_EXPORT(createGroup) {
+  Device& device = call.device();
+  group::Membership membership{int(call.count(1023)), int(call.count(1024)), {call.string(), int(call.count(65535))}, {}, {}};
+  const auto [key, keyBytes] = call.bytes();
+  require(keyBytes == membership.key.size() && membership.rank < membership.worldSize, "expected a 32-byte key and a rank in the world");
+  std::copy_n(key, keyBytes, membership.key.begin());
+  membership.timeout = std::chrono::milliseconds(call.count(int64_t(1) << 40));
+  call.returnsHandle(std::make_shared<Group>(device, std::make_shared<group::Session>(device, membership, transportFor(device))));
+}
+
+WS_EXPORT(groupEndpoint) {
+  auto& session = call.object<Group>().session();
+  auto endpoint = Napi::Object::New(call.env());
+  endpoint["port"] = session.membership().hub.port;
+  endpoint["localAddress"] = session.channel().localAddress();
+  call.returns(endpoint);
+}
+
+WS_EXPORT(connectGroup) {
+  auto& group = call.object<Group>();
+  const std::string libraryPath = call.string();
+  group.beginConnecting();
+  promiseOf(call, group, [libraryPath](group::Session& session) { return session.connect(libraryPath), Notes{}; });
+}
+
+WS_EXPORT(agree) {
+  auto& session = call.object<Group>().session();
+  const std::string description = call.string();
+  session.agree(session.takeTurn(), description);
+}
+
+WS_EXPORT(meet) {
+  Stream& stream = call.stream();
+  auto& group = call.object<Group>();
+  const std::string description = call.string(), note = call.string();
+  require(!stream.capturing(), "a capture cannot be waited for");
+  const auto drained = std::make_shared<Latch>();
+  stream.record()->notify([drained] { drained->open(); });
+  promiseOf(
+      call, group,
+      [=, turn = group.session().takeTurn()](group::Session& session) {
+        while (!drained->waitFor(group::kTick) && !session.channel().failure()) continue;
+        return session.agree(turn, description, note);
+      },
+      [&device = stream.device(), reading = stream.device().faults().beginReading()] { device.throwLateError(reading); });
+}
+
+WS_EXPORT(collective) {
+  Stream& stream = call.stream();
+  auto& group = call.object<Group>();
+  const int worldSize = group.session().membership().worldSize;
+  Collective op{call.choice(CollectiveKind::Broadcast), call.choice(Reduction::Max), int(call.count(worldSize - 1)), call.count(), {}, {}, nullptr};
+  const auto countFor = [&](CollectiveKind whole) { return times(op.count, op.kind == whole ? worldSize : 1); };
+  op.send = call.dense(countFor(CollectiveKind::ReduceScatter), op.reduces() ? Reducible::kMask : AnyType::kMask);
+  op.receive = call.dense(countFor(CollectiveKind::AllGather), only(op.send.dtype));
+  op.failed = call.dense(1, only(DType::Int32)).as<int32_t>();
+  group.launch(stream, op);
+}
+
+WS_EXPORT(closeGroup) {
+  auto& group = call.object<Group>();
+  group.dropGraphs();
+  promiseOf(call, group, [](group::Session& session) { return session.leave(), Notes{}; });
+}
+
+}  // namespace warpstep::binding
