@@ -1,0 +1,100 @@
+// A peer that has the token but sends broken frames: a rank must answer with an error, and never crash or hang.
+import { once } from 'node:events';
+import { createServer } from 'node:net';
+import { Random } from '../helpers/random.mjs';
+import { assertRanksFail, rankTests } from '../helpers/ranks.mjs';
+import { frame, hello, LARGEST_PAYLOAD, mutate, TYPES, visit } from '../helpers/ranks-wire.mjs';
+
+const ROUNDS = 60;
+// A Failure frame carries a code of its own.
+const ANY_FAILURE = [
+  'ERR_PEER_LOST',
+  'ERR_TIMEOUT',
+  'ERR_COLLECTIVE_MISMATCH',
+  'ERR_INVALID_ARGUMENT',
+  'ERR_CUDA',
+  'ERR_DEVICE_UNAVAILABLE',
+];
+
+/** What `rank` sends to join, and then to sum one float32. */
+function framesOf(rank) {
+  const agreement = (turn, call) => frame({ type: TYPES.part, rank, b: turn, payload: Buffer.from(`${call}\0`) });
+  return [
+    frame({ type: TYPES.roster, payload: Buffer.of(1, 1) }),
+    agreement(0, 'initProcessGroup on the CPU'),
+    agreement(1, 'allReduce (sum) of float32 []'),
+    frame({ type: TYPES.progress, rank, a: 1 }),
+    frame({ type: TYPES.part, rank, a: 1, payload: Buffer.from(Float32Array.of(rank + 1).buffer) }),
+    frame({ type: TYPES.progress, rank, a: 1, b: 1 }),
+  ];
+}
+
+/** One frame is mutated, and may have been replaced by one of another type first. */
+function brokenFramesOf(rank, random) {
+  const frames = framesOf(rank);
+  const place = random.integer(0, frames.length);
+  const stray = frame({ type: random.integer(0, 9), rank: random.integer(0, 3), payload: Buffer.from('stray') });
+  return frames.with(place, mutate(random.pick([frames[place], frames[place], stray]), random));
+}
+
+/** Ends in an error in any case, since the peer never makes the second call. */
+async function joinAndSumTwice(context, invitation) {
+  context.sum = undefined;
+  try {
+    await context.join(invitation);
+    context.sum = await context.rollCall();
+    await context.rollCall();
+  } finally {
+    await context.leave();
+  }
+}
+
+/** The real rank meets a peer that sends `frames`, lingers a moment and hangs up. Resolves to its first sum. */
+async function confront(t, world, real, frames, { code = ANY_FAILURE, lingerMs = 10 } = {}) {
+  const argument = await world.invitation();
+  const send = (socket, bytes) => {
+    socket.write(Buffer.concat(bytes));
+    setTimeout(() => socket.end(), lingerMs);
+  };
+  const hub = createServer((socket) => send(socket.on('error', () => undefined).resume(), frames));
+  if (real === 1) await once(hub.listen(argument.port, '127.0.0.1'), 'listening');
+  const failed = assertRanksFail(t, [world.ranks[real]], joinAndSumTwice, { code, argument });
+  if (real === 0) {
+    const { socket } = await visit(t, argument.port);
+    socket.write(hello(1, 2, argument.token));
+    await once(socket, 'data');
+    send(socket, frames);
+  }
+  await failed.finally(() => hub.close());
+  return world.ranks[real].run(({ sum }) => sum);
+}
+
+const survivingMutations = (real) => async (t, world) => {
+  const random = new Random(21 + real);
+  for (let round = 0; round < ROUNDS; round++) await confront(t, world, real, brokenFramesOf(1 - real, random));
+  await world.join();
+  t.deepEqual(await world.run(({ rollCall }) => rollCall()), [3, 3]);
+};
+
+rankTests(
+  { cpu: [2] },
+  {
+    async 'the frames that these tests mutate are a real conversation'(t, world) {
+      t.is(await confront(t, world, 0, framesOf(1), { code: 'ERR_PEER_LOST', lingerMs: 500 }), 3);
+    },
+
+    'rank 0 survives mutated frames from a member': survivingMutations(0),
+
+    'a member survives mutated frames from rank 0': survivingMutations(1),
+
+    async 'a member that announces an oversized frame is dropped'(t, world) {
+      const argument = await world.invitation();
+      const failed = assertRanksFail(t, [world.ranks[0]], joinAndSumTwice, { code: 'ERR_PEER_LOST', argument });
+      const { socket, closed } = await visit(t, argument.port);
+      socket.write(hello(1, 2, argument.token));
+      await once(socket, 'data');
+      socket.write(frame({ type: TYPES.part, rank: 1, length: LARGEST_PAYLOAD + 1 }));
+      await Promise.all([failed, closed()]);
+    },
+  },
+);

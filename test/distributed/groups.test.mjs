@@ -1,0 +1,3 @@
+import { rankChecks } from '../helpers/ranks.mjs';
+
+await rankChecks('groups');

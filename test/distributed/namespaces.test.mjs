@@ -1,0 +1,58 @@
+// Two network namespaces, joined by a virtual cable, stand in for two machines. Making them takes root.
+import { execFileSync, spawnSync } from 'node:child_process';
+import { randomUUID } from 'node:crypto';
+import test from 'ava';
+import { LAUNCHER, Program } from '../helpers/ranks-launcher.mjs';
+import { fixturePath, PATIENCE_MS } from '../helpers/ranks-process.mjs';
+
+const NAMES = [0, 1].map((node) => `warpstep-${process.pid}-${node}`);
+// Reserved for documentation, and reachable only inside the namespaces.
+const ADDRESSES = ['192.0.2.1', '192.0.2.2'];
+const ON_CPU = { WARPSTEP_DEVICE: 'cpu', WARPSTEP_TIMEOUT_MS: String(PATIENCE_MS / 2) };
+const REPORT = fixturePath('report.mjs');
+
+const ip = (...args) => execFileSync('ip', args, { timeout: PATIENCE_MS });
+
+const permitted = process.getuid() === 0 && spawnSync('ip', ['netns', 'add', NAMES[0]]).status === 0;
+const namespaceTest = permitted ? test : test.skip;
+
+if (permitted) {
+  process.on('exit', () => NAMES.forEach((name) => spawnSync('ip', ['netns', 'delete', name])));
+  ip('netns', 'add', NAMES[1]);
+  ip('-n', NAMES[0], 'link', 'add', 'cable', 'type', 'veth', 'peer', 'name', 'cable', 'netns', NAMES[1]);
+  for (const [node, name] of NAMES.entries()) {
+    ip('-n', name, 'address', 'add', `${ADDRESSES[node]}/24`, 'dev', 'cable');
+    for (const link of ['cable', 'lo']) ip('-n', name, 'link', 'set', link, 'up');
+  }
+}
+
+const startIn = (t, node, command, env) =>
+  new Program(t, ['ip', 'netns', 'exec', NAMES[node], ...command], { ...ON_CPU, ...env });
+
+function launchIn(t, node, token, nproc) {
+  const options = ['--nproc', nproc, '--nnodes', 2, '--node-rank', node, '--address', ADDRESSES[0]];
+  return startIn(t, node, [...LAUNCHER, ...options, REPORT], { WARPSTEP_TOKEN: token });
+}
+
+namespaceTest('a run spans two machines with a token, after one with a wrong token is turned away', async (t) => {
+  const token = randomUUID();
+  const first = launchIn(t, 0, token, 2);
+  const stranger = await launchIn(t, 1, 'another token', 2).assertExit(t, 1);
+  t.regex(stranger.stderr, /token differs/);
+
+  const second = launchIn(t, 1, token, 2);
+  await Promise.all([first, second].map((node) => node.assertExit(t, 0)));
+  t.deepEqual(
+    [...first.reports(), ...second.reports()].map(({ rank, ranks, ranksOfHalf }) => [rank, ranks, ranksOfHalf]),
+    [0, 1, 2, 3].map((rank) => [rank, [0, 1, 2, 3], [rank % 2, 2 + (rank % 2)]]),
+  );
+  for (const { output } of [first, second, stranger]) t.false(output.includes(token));
+});
+
+namespaceTest('without a token, no rank listens or connects beyond loopback', async (t) => {
+  for (const node of [0, 1]) {
+    const env = { RANK: String(node), WORLD_SIZE: '2', MASTER_ADDR: ADDRESSES[0] };
+    const rank = await startIn(t, node, [process.execPath, REPORT], env).assertExit(t, 1);
+    t.regex(rank.stderr, /not loopback.*WARPSTEP_TOKEN/);
+  }
+});

@@ -1,0 +1,24 @@
+import { assertRanksFail, naming, rankTests } from '../helpers/ranks.mjs';
+import { assertSurvival, replayAndWait, startTraining } from '../helpers/ranks-survival.mjs';
+
+const CODE = 'ERR_PEER_LOST';
+
+// Its sockets stay open, as with a machine that has frozen or lost its network.
+rankTests(
+  { cpu: [3], gpu: [3] },
+  {
+    async 'a rank stopped by SIGSTOP counts as lost, and learns that when it is continued'(t, world) {
+      await startTraining(world);
+      const [replaying, stopped, calling] = world.ranks;
+      stopped.signal('SIGSTOP');
+      const expected = { code: CODE, message: naming(1) };
+      await Promise.all([
+        assertRanksFail(t, [replaying], replayAndWait, expected),
+        assertRanksFail(t, [calling], ({ group }) => group.barrier(), expected),
+      ]);
+      await assertSurvival(t, [replaying, calling], CODE);
+      stopped.signal('SIGCONT');
+      await assertSurvival(t, [stopped], CODE);
+    },
+  },
+);
