@@ -56,7 +56,7 @@ copyTest('slices of rows, of every width and pitch', PAIRS, [
 ]);
 
 const TURNED = { order: [1, 0] };
-const TILE_EXTENTS = [17, 32, 33, 63, 64, 127, 128, 129];
+const TILE_EXTENTS = [7, 8, 33, 48, 63, 64, 65, 128, 129];
 
 copyTest(
   'transposes with extents on both sides of each tile size',
@@ -83,9 +83,9 @@ copyTest('transposes with batch dims before, between and after', PAIRS, [
 ]);
 
 copyTest(
-  'transposes between planes and 2 to 17 interleaved channels',
+  'transposes between planes and 2 to 41 interleaved channels',
   pairsOf('uint8>uint8 float16>float16 float32>float32 float64>float64 uint8>float32 float32>float16'),
-  Array.from({ length: 16 }, (_, index) => index + 2).flatMap((channels) => [
+  [2, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 32, 33, 40, 41].flatMap((channels) => [
     ...onEitherSide([2, channels, 1027], { order: [0, 2, 1] }),
     ...onEitherSide([channels, 512], TURNED),
   ]),
@@ -96,6 +96,9 @@ copyTest('transposes of few channels: whole images, padded pixels and short plan
   ...onEitherSide([2, 3, 700], { order: [0, 2, 1], padding: 1 }),
   ...onEitherSide([2, 4, 700], { order: [0, 2, 1], offset: 1 }),
   ...onEitherSide([50, 3, 5], { order: [0, 2, 1] }),
+  ...[127, 128, 129, 8191, 8192, 8193].flatMap((pixels) => onEitherSide([2, pixels], TURNED)),
+  { shape: [2, 3, 700], from: { order: [0, 2, 1] }, to: { padding: 3, offset: 1 } },
+  { shape: [2, 3, 700], from: { padding: 3, offset: 1 }, to: { order: [0, 2, 1] } },
 ]);
 
 copyTest('more batches than a grid has rows', pairsOf('uint8>uint8 float32>float16'), [
@@ -116,6 +119,7 @@ copyTest('every pair of dtypes on every kind of layout', ALL_PAIRS, [
   { shape: [261], from: { offset: 1 } },
   { shape: [5, 48], from: { padding: 16 } },
   { shape: [35, 66], from: TURNED },
+  { shape: [48, 80], from: TURNED },
   { shape: [3, 300], from: TURNED },
   { shape: [3, 300], to: TURNED },
   { shape: [7, 9], from: { step: 2 } },
