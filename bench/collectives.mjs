@@ -14,11 +14,14 @@ const SMALLEST_BYTES = 1024;
 const BATCHES = 7;
 
 /**
- * Before a call, `whole` and `part` on rank r hold r + 1 everywhere. `expected` gives the result from the rank that owns
- * an element. A ring sends all but one rank's share past each rank `laps` times.
+ * Before a call, `whole` and `part` on rank r hold r + 1 everywhere. `expected` gives the result from the rank that
+ * owns an element. A ring sends all but one rank's share past each rank `laps` times.
  * @typedef {{ group: ws.ProcessGroup, whole: ws.Tensor, part: ws.Tensor }} Buffers
- * @type {{ name: string, laps: number, run(buffers: Buffers): ws.Tensor, expected(owner: number, ranks: number): number }[]}
+ * @typedef {{ name: string, laps: number, run(buffers: Buffers): ws.Tensor,
+ *   expected(owner: number, ranks: number): number }} Collective
  */
+
+/** @type {Collective[]} */
 const COLLECTIVES = [
   {
     name: 'all-gather',
@@ -61,7 +64,7 @@ async function timeTogether(group, run, calls) {
   );
 }
 
-/** @type {(group: ws.ProcessGroup, collective: (typeof COLLECTIVES)[0], roughBytes: number) => Promise<Record<string, number>>} */
+/** @type {(group: ws.ProcessGroup, collective: Collective, roughBytes: number) => Promise<Record<string, number>>} */
 function measure(group, { name, laps, run, expected }, roughBytes) {
   const { rank, worldSize } = group;
   const share = Math.ceil(roughBytes / 4 / worldSize);

@@ -9,6 +9,7 @@ import { assess, bestBy, floorBandwidth, tablesOf } from './results.mjs';
 import { ROWS } from './rows.mjs';
 
 /** @typedef {import('./results.mjs').Results} Results */
+/** @typedef {import('./results.mjs').RowResult} RowResult */
 
 const USAGE = `Usage: node bench/run.mjs [PATTERN...] [options]
 Exits with 1 if a workload throws or gives a wrong result, or PyTorch gives no figure. A missed target is only shown.
@@ -16,7 +17,7 @@ Exits with 1 if a workload throws or gives a wrong result, or PyTorch gives no f
   --no-peer      leave out PyTorch
   --python PATH  the Python that has PyTorch (python3)`;
 
-/** @type {(row: import('./rows.mjs').Row, pace: import('./harness/timing.mjs').Pace) => Promise<Results['rows'][0]>} */
+/** @type {(row: import('./rows.mjs').Row, pace: import('./harness/timing.mjs').Pace) => Promise<RowResult>} */
 async function measureRow({ name, spec, targets }, pace) {
   try {
     const ours = await measureFully(spec, pace);

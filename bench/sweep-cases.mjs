@@ -5,6 +5,7 @@ import { bytesPerElement } from './workloads/reference.mjs';
 
 /** @typedef {import('warpstep').DType} DType */
 /** @typedef {import('./workloads/index.mjs').Spec} Spec */
+/** @typedef {'sigmoid' | 'softmax'} Loss */
 /** @typedef {{ name: string, family: string, spec: Spec }} Case */
 /** @typedef {{ inputOffset?: number, outputOffset?: number }} Offsets */
 
@@ -43,14 +44,14 @@ const CLASSES = [
   ...[16384, 21843, 32000, 32769, 50304, 65537, 128256, 131073, 262143, 262144],
 ];
 
-/** @type {(kind: 'sigmoid' | 'softmax', classes: number, dtype: DType, extra?: Offsets & { gamma?: number }) => Case} */
+/** @type {(kind: Loss, classes: number, dtype: DType, extra?: Offsets & { gamma?: number }) => Case} */
 function focal(kind, classes, dtype, extra = {}) {
   const shape = [oddCount(2 * classes * bytesPerElement(dtype)), classes];
   const details = [dtype, shape.join('x'), extra.gamma !== undefined && `gamma ${extra.gamma}`];
   return named(kind, details, { op: 'focal', kind, shape, dtype, labels: 'int32', ...extra }, extra);
 }
 
-/** @type {(kind: 'sigmoid' | 'softmax', usualClasses: number[]) => Case[]} */
+/** @type {(kind: Loss, usualClasses: number[]) => Case[]} */
 const focalCases = (kind, usualClasses) => [
   ...CLASSES.flatMap((classes, i) => dtypesFor(i).map((dtype) => focal(kind, classes, dtype))),
   ...usualClasses.flatMap((classes) => [
@@ -166,8 +167,7 @@ export const CASES = [
   ...transposeCases,
 ];
 
-const GROWN =
-  /^(AdamW f32 ResNet|mixed step ResNet|sigmoid focal f16|softmax focal f32|batch norm f16 8x|cast f32 to f16|transpose f16)/;
+const GROWN = /ResNet|sigmoid focal f16|softmax focal f32|batch norm f16 8x|cast f32 to f16|transpose f16/;
 
 /** One row of each op, to be timed again at ten times its size. */
 export const GROWTH_CASES = ROWS.filter(({ name }) => GROWN.test(name)).map(({ name, spec }) => ({

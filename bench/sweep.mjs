@@ -1,4 +1,4 @@
-// Looks for cliffs: times hundreds of neighbouring shapes against their floors, and one row of each op at ten times its size.
+// Times hundreds of neighbouring shapes against their floors, and one row of each op at ten times its size.
 import { describeRun, parseCommand, requireGpu, runCommand, select, sizing, writeJson } from './harness/command.mjs';
 import { printTables, terabytesPerSecond } from './harness/format.mjs';
 import { bandwidthOf, FLOOR_COPY, measureCalled, messageOf } from './harness/measure.mjs';
@@ -6,6 +6,8 @@ import { PACES } from './harness/timing.mjs';
 import { CASES, GROWTH_CASES } from './sweep-cases.mjs';
 import { GROWTH, sweepTablesOf } from './sweep-results.mjs';
 import { enlarge } from './workloads/index.mjs';
+
+/** @typedef {import('./harness/measure.mjs').Called} Called */
 
 const USAGE = `Usage: node bench/sweep.mjs [PATTERN...] [options]
 Exits with 1 if a case throws or gives a wrong result. A slow case is only shown.
@@ -24,7 +26,7 @@ await runCommand(async () => {
   const copyBandwidth = bandwidthOf(await measureCalled(sized(FLOOR_COPY), options.smoke ? pace : PACES.thorough));
   /** @type {import('./sweep-results.mjs').SweepResults} */
   const results = { run: describeRun(options.smoke), copyBandwidth, cases: [], growth: [], failures: [] };
-  /** @type {(name: string, spec: import('./workloads/index.mjs').Spec) => Promise<import('./harness/measure.mjs').Called | undefined>} */
+  /** @type {(name: string, spec: import('./workloads/index.mjs').Spec) => Promise<Called | undefined>} */
   const attempt = (name, spec) =>
     measureCalled(spec, pace).catch((error) => void results.failures.push(`${name}: ${messageOf(error)}`));
 

@@ -6,7 +6,8 @@ import { bytesPerElement } from './reference.mjs';
 
 /**
  * `shape` is [N, C, H, W] in either layout.
- * @typedef {{ op: 'batchNorm', shape: number[], dtype: ws.DType, channelsLast?: boolean, inputOffset?: number }} BatchNormSpec
+ * @typedef {{ op: 'batchNorm', shape: number[], dtype: ws.DType, channelsLast?: boolean,
+ *   inputOffset?: number }} BatchNormSpec
  */
 
 // Forward reads x twice and writes y; backward reads x and dy twice and writes dx.

@@ -3,7 +3,8 @@
 /** @typedef {import('warpstep').DType} DType */
 /** @typedef {ArrayLike<number>} Values */
 /** @typedef {{ value: Values, m: Values, v: Values }} AdamState */
-/** @typedef {(logits: Values, labels: Values, classes: number, options: object) => { loss: Values, grad: Values }} Focal */
+/** @typedef {{ loss: Values, grad: Values }} FocalResult */
+/** @typedef {(logits: Values, labels: Values, classes: number, options: object) => FocalResult} Focal */
 
 /** @param {string} name */
 const load = (name) => import(new URL(`../../test/reference/${name}.mjs`, import.meta.url).href);
