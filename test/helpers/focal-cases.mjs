@@ -51,12 +51,12 @@ export async function checkFocal(t, kind, device, sample) {
   const { labels, classes, dtype = 'float32', labelDType = 'int32', offset, out, options = {} } = sample;
   const { leading = [labels.length], sideDType = 'float32' } = sample;
   const label = `${kind} ${dtype} [${leading}] × ${classes}, offset ${offset}, out ${out}, gamma ${options.gamma}`;
-  const values = castValues(sample.logits, dtype);
   const shape = [...leading, classes];
   const reduced = options.reduction !== 'none';
   const lossShape = reduced ? [] : kind === 'sigmoid' ? shape : leading;
 
-  const logits = fenced(values, { shape, dtype, device, offset });
+  const logits = fenced(sample.logits, { shape, dtype, device, offset });
+  const values = await logits.read();
   const targets = makeTensor(labels, { shape: leading, dtype: labelDType, device, offset: 1 });
   const side = (array, sideShape) => fenced(array, { shape: sideShape, dtype: sideDType, device, offset });
   const { gradOutput, ...plain } = options;
@@ -95,7 +95,7 @@ export function randomFocal(kind, { rows, classes, seed = 1, weighted, perLoss, 
   const labels = Array.from({ length: rows }, (_, row) =>
     row % 3 === 0 ? edges[(row / 3) % edges.length] : random.integer(0, classes),
   );
-  let logits = Array.from({ length: rows * classes }, () => random.uniform(-6, 6));
+  let logits = new Float64Array(rows * classes).map(() => random.uniform(-6, 6));
   const sideValues = (count, low) =>
     castValues(
       Array.from({ length: count }, () => random.uniform(low, 2)),
