@@ -103,7 +103,7 @@ export interface Binding {
   deviceOfPointer(address: bigint): DeviceIndex;
   wrapPointer(device: DeviceIndex, address: bigint, bytes: number, owner: object): BufferId;
   addressOf(stream: StreamId, count: number, view: Slot): bigint;
-  upload(stream: StreamId, count: number, destination: Slot, data: NodeJS.TypedArray): void;
+  upload(stream: StreamId, count: number, destination: Slot, data: ArrayBufferView): void;
   download(stream: StreamId, count: number, source: Slot): Promise<ArrayBuffer>;
   downloadSync(stream: StreamId, count: number, source: Slot): ArrayBuffer;
   transfer(to: StreamId, from: StreamId, count: number, destination: Slot, source: Slot): void;

@@ -42,7 +42,7 @@ export function fromBytes(bytes: ArrayBufferView, options: TensorOptions & { dty
   if (bytes.byteLength !== needed)
     throw unexpected(op, 'the length of bytes', `${needed}, for ${dtype} ${show(shape)}`, bytes.byteLength);
   const array =
-    bytes instanceof DataView ? new Uint8Array(bytes.buffer, bytes.byteOffset, needed) : (bytes as NodeJS.TypedArray);
+    bytes instanceof DataView ? new Uint8Array(bytes.buffer, bytes.byteOffset, needed) : bytes;
   return createTensor(op, shape, chosen, dtype, undefined, (view) => {
     upload(op, view, array, dtype);
   });

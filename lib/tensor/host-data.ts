@@ -10,7 +10,7 @@ export type Nested = number | bigint | boolean | readonly Nested[];
 export type HostData = HostArray | Uint8ClampedArray | Uint16Array | Uint32Array | Nested;
 
 export interface HostValues {
-  array: NodeJS.TypedArray;
+  array: ArrayBufferView & ArrayLike<number | bigint>;
   /** Of `array`. */
   dtype: DType;
   /** What a tensor of this data is unless told otherwise. */
@@ -107,7 +107,7 @@ export function asComplex(op: string, values: HostValues): HostValues {
   if (values.dtype !== 'float32') {
     return asComplex(op, {
       ...values,
-      array: Float32Array.from(array as ArrayLike<number | bigint>, Number),
+      array: Float32Array.from(array, Number),
       dtype: 'float32',
     });
   }

@@ -13,7 +13,7 @@ import { sameShape, sizeOf } from './shape.js';
 import { isPlain, slot, type View } from './view.js';
 
 /** `array` holds the destination's elements in row-major order, as `dtype`. */
-export function upload(op: string, destination: View, array: NodeJS.TypedArray, dtype: DType): void {
+export function upload(op: string, destination: View, array: ArrayBufferView, dtype: DType): void {
   refuseInCapture(op, WOULD_FREEZE);
   const { place } = destination.storage;
   if (destination.dtype === dtype && isPlain(destination)) {

@@ -223,6 +223,7 @@ export class Tensor implements Disposable {
 
   /** @internal */
   [inspect.custom](): string {
+    if (!(#view in this)) return 'an object that only looks like a Tensor';
     return `Tensor(${this.dtype} ${show(this.#view.shape)} on ${this.device}${this.#disposed ? ', disposed' : ''})`;
   }
 }

@@ -53,7 +53,7 @@ class Exchange {
     const int rank = session_->membership().rank;
     const size_t bytes = count * sizeOf(op_.send.dtype);
     const auto sends = [&](int sender) { return op_.kind != CollectiveKind::Broadcast || sender == op_.root; };
-    const Parts parts = session_->channel().exchange({id_, round_++}, {op_.send.from(first).as<char>(), sends(rank) ? bytes : 0}, nullptr);
+    const Parts parts = session_->channel().exchange({id_, round_++}, {op_.send.from(first).as<char>(), sends(rank) ? bytes : 0}, std::nullopt);
     for (int sender = 0; sender < int(parts.size()); ++sender) {
       if (!sends(sender)) continue;
       if (parts[sender].size() != bytes) throw Error("ERR_COLLECTIVE_MISMATCH", "rank " + std::to_string(sender) + " sent data of another size");

@@ -35,7 +35,7 @@ void Channel::join() {
     if (failure_) throw *failure_;
     connection_ = std::move(connection);
     if (connection_) break;
-    if (Clock::now() > deadline) throw failLocked(timedOut("rank 0", "initProcessGroup on " + hub.text()));
+    if (Clock::now() > deadline) throw failLocked(timedOut("rank 0", {"initProcessGroup on " + hub.text(), timeout}));
     changed_.wait_for(lock, kTick);
   }
   connection_->send({FrameType::Hello, rank, uint64_t(worldSize), 0, {key.begin(), key.end()}});
@@ -52,11 +52,11 @@ void Channel::join() {
   if (complete()) return;
   if (firstToLeave_ >= 0) throw failLocked(lostPeer());
   const bool admitted = roster_[rank];
-  throw failLocked(timedOut(nameRanks(worldSize, [&](int other) { return admitted ? !roster_[other] : other == 0; }), "initProcessGroup"));
+  throw failLocked(timedOut(nameRanks(worldSize, [&](int other) { return admitted ? !roster_[other] : other == 0; }), {"initProcessGroup", timeout}));
 }
 
-std::vector<std::string> Channel::exchange(Round round, std::string part, const std::string* what) {
-  const auto deadline = Clock::now() + membership_.timeout;
+std::vector<std::string> Channel::exchange(Round round, std::string part, std::optional<Deadline> deadline) {
+  const auto began = Clock::now();
   const int worldSize = membership_.worldSize;
   std::unique_lock lock(mutex_);
   if (failure_) throw *failure_;
@@ -71,7 +71,7 @@ std::vector<std::string> Channel::exchange(Round round, std::string part, const 
     for (int rank = 0; rank < worldSize; ++rank) {
       if (missing(rank) && peers_[rank].left) throw failLocked(lostPeer());
     }
-    if (what && Clock::now() > deadline) throw failLocked(timedOut(nameRanks(worldSize, missing), *what));
+    if (deadline && Clock::now() - began > deadline->patience) throw failLocked(timedOut(nameRanks(worldSize, missing), *deadline));
     // The channel's thread sends the rest of a long part too, but only from its next tick on.
     connection_->flush();
     changed_.wait_for(lock, connection_->hasUnsent() ? milliseconds(1) : kTick);
@@ -142,8 +142,8 @@ Error Channel::lostPeer() const {
                                " is gone: it has exited, been killed, closed the group or stopped answering"};
 }
 
-Error Channel::timedOut(const std::string& ranks, const std::string& what) const {
-  return {"ERR_TIMEOUT", ranks + " did not reach " + what + " within " + std::to_string(membership_.timeout.count()) + " ms"};
+Error Channel::timedOut(const std::string& ranks, const Deadline& deadline) {
+  return {"ERR_TIMEOUT", ranks + " did not reach " + deadline.call + " within " + std::to_string(deadline.patience.count()) + " ms"};
 }
 
 Error Channel::failLocked(const Error& error) {

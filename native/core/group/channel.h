@@ -44,8 +44,12 @@ class Channel {
 
   // Returns when every rank has joined.
   void join();
-  // Every rank's part of a round, by rank. `what` names the call in a timeout; without it there is no deadline.
-  std::vector<std::string> exchange(Round round, std::string part, const std::string* what);
+  struct Deadline {
+    const std::string& call;
+    milliseconds patience;
+  };
+  // Every rank's part of a round, by rank.
+  std::vector<std::string> exchange(Round round, std::string part, std::optional<Deadline> deadline);
 
   // Returns the failure that stands, which may be an earlier one.
   Error fail(const Error& error);
@@ -62,7 +66,7 @@ class Channel {
   void noteLeft(int rank);
   Error failLocked(const Error& error);
   Error lostPeer() const;
-  Error timedOut(const std::string& ranks, const std::string& what) const;
+  static Error timedOut(const std::string& ranks, const Deadline& deadline);
 
   const Membership membership_;
   const std::function<Progress()> onTick_;

@@ -1,0 +1,43 @@
+// Batch norm walks a tensor in one of two ways. Long planes are walked as runs that each belong to one channel. With
+// short planes, channels-last among them, the tensor is a matrix whose every column belongs to one channel, and a
+// thread keeps to one pack of columns.
+#pragma once
+
+#include <numeric>
+
+#include "cuda/kernel/divider.cuh"
+#include "cuda/kernel/pack.cuh"
+#include "math/batch_norm.h"
+
+namespace warpstep::cuda {
+
+inline bool hasLongPlanes(const ChannelShape& shape) { return shape.inner >= tune("T_BN_PLANE", 64); }
+
+// A block is this many rows of a warp's width.
+constexpr int kRowsAtOnce = kBlock / kWarp;
+
+template <int N>
+struct ColumnMatrix {
+  int64_t size, width, rows, tiles;
+  Divider<int64_t> inner, channels;
+
+  // Several slabs make up a row, so that it is whole packs and leaves few lanes idle. The last row may be short.
+  explicit ColumnMatrix(const ChannelShape& shape) : size(shape.size()), inner(shape.inner), channels(shape.channels) {
+    constexpr int kTileWidth = kWarp * N;
+    const int64_t slab = shape.channels * shape.inner, least = std::lcm<int64_t>(slab, N);
+    width = least;
+    while (roundUp(width, kTileWidth) * 7 > width * 8 && width * kRowsAtOnce < size) width += least;
+    rows = divideUp(size, width);
+    tiles = divideUp(width, kTileWidth);
+  }
+
+  WS_DEVICE int64_t channelOf(int64_t column) const { return channels(inner(column).quotient).remainder; }
+
+  // How many of the N elements from `column` of `row` exist.
+  WS_DEVICE int count(int64_t row, int64_t column) const {
+    const int64_t left = size - (row * width + column);
+    return column >= width || left <= 0 ? 0 : left < N ? int(left) : N;
+  }
+};
+
+}  // namespace warpstep::cuda

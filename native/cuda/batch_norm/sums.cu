@@ -1,0 +1,263 @@
+// The passes that reduce each channel. Threads sum in the data's wide type; from there on it is float64, in a fixed
+// order, through partial sums that a second kernel adds and hands to the channel's step.
+#include "core/ops/batch_norm.h"
+#include "cuda/batch_norm/columns.cuh"
+#include "cuda/kernel/reduce.cuh"
+
+namespace warpstep::cuda {
+namespace {
+
+// What a thread has summed of one channel.
+template <class W>
+struct Tally {
+  W first = 0, second = 0;
+};
+
+// Each thread measures from its own first element, so data far from 0 keeps its digits and no outlier can spoil them all.
+template <class T>
+struct MomentTerms {
+  using W = Wide<T>;
+  using Basis = W;
+  static constexpr int N = kPackLength<T>, kUnroll = 4;
+  const T* x;
+  int64_t inner;
+
+  bool isAligned() const { return cuda::isAligned(x); }
+  template <bool Aligned>
+  WS_DEVICE Pack<T> load(int64_t first, int count) const {
+    return Pack<T>::template load<Aligned>(x + first, count);
+  }
+  WS_DEVICE Basis basis(int64_t, int64_t firstIndex) const { return convert<W>(x[firstIndex]); }
+  WS_DEVICE static W pivotOf(Basis basis) { return basis; }
+  WS_DEVICE void add(Tally<W>& tally, Basis pivot, const Pack<T>& pack, int j) const {
+    const W distance = convert<W>(pack[j]) - pivot;
+    tally.first += distance;
+    tally.second += distance * distance;
+  }
+  WS_DEVICE double channelPivot(int64_t channel) const { return convert<double>(x[channel * inner]); }
+  WS_DEVICE ChannelSums sums(Tally<W> tally, W pivot, int64_t count, double common) const {
+    return count == 0 ? ChannelSums{} : ChannelSums{tally.first, tally.second}.moved(double(pivot) - common, double(count));
+  }
+};
+
+template <class T, class X>
+struct GradientTerms {
+  using W = Wide<T>;
+  using Basis = ChannelMap<W>;
+  static constexpr int N = kPackLength<T>, kUnroll = sizeof(T) == sizeof(X) ? 4 : 2;
+  const T* dy;
+  const X* x;
+  ChannelTable statistics;
+  bool relu;
+
+  struct Packs {
+    Pack<T> dy;
+    Pack<X, N> x;
+  };
+  bool isAligned() const { return cuda::isAligned(dy) && cuda::isAligned(x); }
+  template <bool Aligned>
+  WS_DEVICE Packs load(int64_t first, int count) const {
+    return {Pack<T>::template load<Aligned>(dy + first, count), Pack<X, N>::template load<Aligned>(x + first, count)};
+  }
+  WS_DEVICE Basis basis(int64_t channel, int64_t) const { return statistics ? Basis::load(statistics, channel) : Basis{}; }
+  WS_DEVICE static W pivotOf(const Basis&) { return 0; }
+  WS_DEVICE void add(Tally<W>& tally, const Basis& map, const Packs& packs, int j) const {
+    const W value = convert<W>(packs.x[j]), gated = map.gate(convert<W>(packs.dy[j]), value, relu);
+    tally.first += gated;
+    tally.second += gated * (value - map.mean);
+  }
+  WS_DEVICE double channelPivot(int64_t) const { return 0; }
+  WS_DEVICE ChannelSums sums(Tally<W> tally, W, int64_t, double) const { return {tally.first, tally.second}; }
+};
+
+// Misaligned loads hold twice the registers.
+template <class Terms, bool Aligned>
+constexpr int kUnrollOf = Aligned ? Terms::kUnroll : 2;
+
+// A block takes `perSplit` of one channel's packs, counted plane after plane. Partials are [splits, channels].
+template <class Terms, bool Aligned>
+__global__ void __launch_bounds__(kBlock) sumPlanes(Terms terms, ChannelShape shape, Divider<int64_t> packsPerPlane, int64_t perSplit, ChannelSums* partials) {
+  constexpr int N = Terms::N, kUnroll = kUnrollOf<Terms, Aligned>;
+  const int64_t channel = blockIdx.x % unsigned(shape.channels), split = blockIdx.x / unsigned(shape.channels);
+  const int64_t begin = split * perSplit + threadIdx.x, end = std::min((split + 1) * perSplit, shape.outer * packsPerPlane.divisor);
+  const auto spanOf = [&](int64_t task) {
+    const auto [slab, pack] = packsPerPlane(task);
+    const int count = task >= end ? 0 : Aligned ? N : int(std::min<int64_t>(N, shape.inner - pack * N));
+    return typename Window<N>::Span{(slab * shape.channels + channel) * shape.inner + pack * N, count};
+  };
+  const double common = terms.channelPivot(channel);
+  const auto basis = terms.basis(channel, begin < end ? spanOf(begin).first : 0);
+  Tally<typename Terms::W> tally;
+  int seen = 0;
+  for (int64_t base = begin; base < end; base += kBlock * kUnroll) {
+    decltype(terms.template load<Aligned>(0, 0)) packs[kUnroll];
+    int counts[kUnroll];
+#pragma unroll
+    for (int i = 0; i < kUnroll; ++i) {
+      const auto span = spanOf(base + i * kBlock);
+      packs[i] = terms.template load<Aligned>(span.first, counts[i] = span.count);
+    }
+#pragma unroll
+    for (int i = 0; i < kUnroll; ++i) {
+      seen += counts[i];
+#pragma unroll
+      for (int j = 0; j < N; ++j) {
+        if ((Aligned ? 0 : j) < counts[i]) terms.add(tally, basis, packs[i], j);
+      }
+    }
+  }
+  const ChannelSums sums = reduceBlock(terms.sums(tally, Terms::pivotOf(basis), seen, common));
+  if (threadIdx.x == 0) partials[blockIdx.x] = sums;
+}
+
+// Splits take turns at the rows, so that the grid sweeps memory in order. Partials are [splits, width].
+template <class Terms, bool Aligned>
+__global__ void __launch_bounds__(kBlock, 2) sumColumns(Terms terms, ColumnMatrix<Terms::N> matrix, ChannelSums* partials) {
+  using W = typename Terms::W;
+  constexpr int N = Terms::N, kUnroll = kUnrollOf<Terms, Aligned>, kTileWidth = kWarp * N;
+  __shared__ W shared[3][kRowsAtOnce][N][kWarp + 1];
+  const int lane = threadIdx.x % kWarp, level = threadIdx.x / kWarp;
+  const int64_t tile = blockIdx.x % unsigned(matrix.tiles), split = blockIdx.x / unsigned(matrix.tiles);
+  const int64_t column = tile * kTileWidth + lane * N, rowStride = int64_t(gridDim.x / unsigned(matrix.tiles)) * kRowsAtOnce;
+  const int64_t firstRow = split * kRowsAtOnce + level;
+
+  typename Terms::Basis bases[N];
+  Tally<W> tallies[N];
+  const int present = matrix.count(firstRow, column);
+#pragma unroll
+  for (int j = 0; j < N; ++j) bases[j] = terms.basis(matrix.channelOf(column + j), j < present ? firstRow * matrix.width + column + j : 0);
+  for (int64_t base = firstRow; base < matrix.rows; base += rowStride * kUnroll) {
+    decltype(terms.template load<Aligned>(0, 0)) packs[kUnroll];
+    int counts[kUnroll];
+#pragma unroll
+    for (int i = 0; i < kUnroll; ++i) {
+      const int64_t row = base + i * rowStride;
+      packs[i] = terms.template load<Aligned>(row * matrix.width + column, counts[i] = matrix.count(row, column));
+    }
+#pragma unroll
+    for (int i = 0; i < kUnroll; ++i) {
+#pragma unroll
+      for (int j = 0; j < N; ++j) {
+        if ((Aligned ? 0 : j) < counts[i]) terms.add(tallies[j], bases[j], packs[i], j);
+      }
+    }
+  }
+#pragma unroll
+  for (int j = 0; j < N; ++j) {
+    shared[0][level][j][lane] = tallies[j].first;
+    shared[1][level][j][lane] = tallies[j].second;
+    shared[2][level][j][lane] = Terms::pivotOf(bases[j]);
+  }
+  __syncthreads();
+
+  // Now a thread has one column, and adds up the levels.
+  const int64_t own = tile * kTileWidth + threadIdx.x;
+  if (threadIdx.x >= kTileWidth || own >= matrix.width) return;
+  const int j = threadIdx.x % N, from = threadIdx.x / N;
+  const int64_t height = matrix.rows - ((matrix.rows - 1) * matrix.width + own >= matrix.size);
+  const int64_t rounds = height / rowStride, rest = height - rounds * rowStride;
+  const double common = terms.channelPivot(matrix.channelOf(own));
+  ChannelSums sums;
+#pragma unroll
+  for (int each = 0; each < kRowsAtOnce; ++each) {
+    const Tally<W> tally{shared[0][each][j][from], shared[1][each][j][from]};
+    sums = sums + terms.sums(tally, shared[2][each][j][from], rounds + (split * kRowsAtOnce + each < rest), common);
+  }
+  partials[split * matrix.width + own] = sums;
+}
+
+struct Partials {
+  ChannelSums* sums;
+  ChannelShape shape;
+};
+
+// Few enough elements for a thread that float32 sums stay accurate.
+constexpr int64_t kMostPacksPerThread = 256;
+
+template <class Terms>
+Partials sumChannels(Stream& stream, const Terms& terms, const ChannelShape& shape) {
+  constexpr int N = Terms::N;
+  if (shape.size() == 0) return {nullptr, {0, shape.channels, 1}};
+  if (hasLongPlanes(shape)) {
+    const int64_t packsPerPlane = divideUp(shape.inner, N), packs = shape.outer * packsPerPlane, step = kBlock * Terms::kUnroll;
+    const int64_t wanted = divideUp(cappedBlocks(stream, INT32_MAX, tune("T_BN_SUM_CAP", 32)), shape.channels);
+    const int64_t perSplit = std::min(roundUp(divideUp(packs, wanted), step), kBlock * kMostPacksPerThread);
+    const ChannelShape layout{divideUp(packs, perSplit), shape.channels, 1};
+    auto* sums = stream.scratch<ChannelSums>(layout.size());
+    launch(stream, terms.isAligned() && shape.inner % N == 0 ? sumPlanes<Terms, true> : sumPlanes<Terms, false>, {layout.size()}, terms,
+           shape, Divider<int64_t>(packsPerPlane), perSplit, sums);
+    return {sums, layout};
+  }
+  const ColumnMatrix<N> matrix(shape);
+  const int64_t wanted = cappedBlocks(stream, matrix.tiles * divideUp(matrix.rows, kRowsAtOnce * Terms::kUnroll), tune("T_BN_COL_CAP", 4));
+  const int64_t splits = std::max(wanted / matrix.tiles, divideUp(matrix.rows, kRowsAtOnce * kMostPacksPerThread));
+  auto* sums = stream.scratch<ChannelSums>(splits * matrix.width);
+  launch(stream, terms.isAligned() && matrix.size % N == 0 ? sumColumns<Terms, true> : sumColumns<Terms, false>, {splits * matrix.tiles},
+         terms, matrix, sums);
+  return {sums, {splits * matrix.width / (shape.channels * shape.inner), shape.channels, shape.inner}};
+}
+
+// A block for each channel.
+template <class Finish>
+__global__ void finishChannels(Partials partials, Divider<int64_t> inner, Finish finish) {
+  const ChannelShape& shape = partials.shape;
+  ChannelSums sums;
+#pragma unroll 4
+  for (int64_t i = threadIdx.x; i < shape.perChannel(); i += blockDim.x) {
+    const auto [slab, place] = inner(i);
+    sums = sums + partials.sums[(slab * shape.channels + blockIdx.x) * shape.inner + place];
+  }
+  sums = reduceBlock(sums);
+  if (threadIdx.x == 0) finish(blockIdx.x, sums);
+}
+
+template <class Finish>
+void finishChannelsWith(Stream& stream, const Partials& partials, const Finish& finish) {
+  const Grid grid{partials.shape.channels, powerOfTwoAtLeast(partials.shape.perChannel() / 4, kWarp, 512)};
+  launch(stream, finishChannels<Finish>, grid, partials, Divider<int64_t>(partials.shape.inner), finish);
+}
+
+template <class Step>
+struct FinishMoments {
+  ChannelShape shape;
+  Dense x;
+  Step step;
+
+  WS_DEVICE void operator()(int64_t channel, ChannelSums sums) const {
+    const double pivot = shape.outer > 0 ? Floats::load<double>(x.data, x.dtype, channel * shape.inner) : 0;
+    step(channel, Moments::from(sums, pivot, double(shape.perChannel())));
+  }
+};
+
+template <class Step>
+__global__ void stepChannels(int64_t channels, Step step) {
+  const int64_t channel = int64_t(blockIdx.x) * kBlock + threadIdx.x;
+  if (channel < channels) step(channel);
+}
+
+}  // namespace
+}  // namespace warpstep::cuda
+
+namespace warpstep {
+
+void BatchNormMoments::runOnCuda(cuda::Stream& stream) const {
+  using namespace cuda;
+  Partials partials{};
+  dispatch(Floats{}, x.dtype, [&](auto tag) { partials = sumChannels(stream, MomentTerms<WS_TYPE(tag)>{x.as<WS_TYPE(tag)>(), shape.inner}, shape); });
+  std::visit([&](auto chosen) { finishChannelsWith(stream, partials, FinishMoments<decltype(chosen)>{shape, x, chosen}); }, step);
+}
+
+void BatchNormGradientSums::runOnCuda(cuda::Stream& stream) const {
+  using namespace cuda;
+  dispatchWithWide(dy.dtype, x.dtype, [&](auto gradient, auto input) {
+    const GradientTerms<WS_TYPE(gradient), WS_TYPE(input)> terms{dy.as<WS_TYPE(gradient)>(), x.as<WS_TYPE(input)>(), step.statistics, relu};
+    finishChannelsWith(stream, sumChannels(stream, terms, shape), step);
+  });
+}
+
+void BatchNormChannels::runOnCuda(cuda::Stream& stream) const {
+  using namespace cuda;
+  std::visit([&](auto chosen) { launch(stream, stepChannels<decltype(chosen)>, {divideUp(channels, kBlock)}, channels, chosen); }, step);
+}
+
+}  // namespace warpstep

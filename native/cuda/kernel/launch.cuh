@@ -1,0 +1,49 @@
+#pragma once
+
+#include <algorithm>
+
+#include "core/dispatch.h"
+#include "cuda/kernel/tune.h"
+#include "cuda/runtime/stream.h"
+
+#define WS_DEVICE __device__ __forceinline__
+
+namespace warpstep::cuda {
+
+constexpr int kWarp = 32;
+constexpr int kBlock = 256;
+constexpr int kDefaultSharedBytes = 48 * 1024;
+
+struct Grid {
+  int64_t blocks;
+  int threads = kBlock;
+  int sharedBytes = 0;
+};
+
+template <class... Parameters, class... Arguments>
+void launch(Stream& stream, void (*kernel)(Parameters...), Grid grid, const Arguments&... arguments) {
+  if (grid.blocks == 0) return;
+  require(grid.blocks <= INT32_MAX, "the tensor is too large for one launch");
+  kernel<<<unsigned(grid.blocks), grid.threads, grid.sharedBytes, stream.handle()>>>(arguments...);
+  check(cudaGetLastError());
+}
+
+// Compiles `fn` for both values of a flag, so that neither version tests it.
+template <class Fn>
+WS_DEVICE void dispatchOnDevice(bool flag, Fn fn) {
+  if (flag) fn(std::true_type{});
+  else fn(std::false_type{});
+}
+
+// For a grid-stride loop: no more than `perMultiprocessor` blocks for each, and at least one.
+inline int64_t cappedBlocks(const Stream& stream, int64_t wanted, int perMultiprocessor) {
+  return std::clamp<int64_t>(wanted, 1, int64_t(stream.properties().multiprocessors) * perMultiprocessor);
+}
+
+inline int powerOfTwoAtLeast(int64_t wanted, int lowest, int highest) {
+  int power = lowest;
+  while (power < wanted && power < highest) power *= 2;
+  return power;
+}
+
+}  // namespace warpstep::cuda
