@@ -184,15 +184,15 @@ export async function checkStages(t, device, sample) {
 const planes = (...shapes) => shapes.map((shape) => ({ shape }));
 const columns = (...shapes) => shapes.map((shape) => ({ shape, channelsLast: true }));
 
-/** GPU kernels walk planes of at least 32 elements, and columns otherwise. */
+/** GPU kernels walk long planes one way, and short planes and channels-last another. */
 export const SMALL_LAYOUTS = [
-  ...planes([3, 2, 32], [2, 3, 33], [3, 5, 7, 7], [2, 3, 8, 8], [1, 2, 1023], [2, 1, 50]),
-  ...planes([9, 3, 2], [5, 3, 31], [7, 4, 4, 4], [1, 5], [2, 8], [33, 24]),
+  ...planes([2, 3, 8, 8], [2, 3, 65], [3, 5, 9, 9], [3, 2, 128], [1, 2, 1023], [2, 1, 50]),
+  ...planes([9, 3, 2], [3, 2, 32], [2, 3, 33], [5, 3, 63], [7, 4, 4, 4], [1, 5], [2, 8], [33, 24]),
   ...columns([2, 3, 5, 5], [2, 7, 3, 3], [2, 64, 3, 3], [3, 257, 1, 2], [2, 4, 2, 3, 2]),
 ];
 
 /** Each of these is split over several blocks. */
 export const LARGE_LAYOUTS = [
-  ...planes([1, 2, 25_001], [2, 2, 128, 96], [300, 3, 7, 7], [2, 600, 36], [900, 5, 3, 3]),
+  ...planes([1, 2, 25_001], [2, 2, 128, 96], [200, 3, 9, 9], [1, 600, 72], [200, 5, 7, 7]),
   ...columns([5, 1, 63, 63], [7, 3, 41, 41], [5003, 7], [2, 64, 25, 41], [1031, 257], [9, 4100]),
 ];

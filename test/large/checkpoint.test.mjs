@@ -4,17 +4,19 @@ import * as ws from 'warpstep';
 import { cpuTest, largeGpuTest } from '../helpers/devices.mjs';
 import { checkpointPath } from '../helpers/files.mjs';
 import { peakBytesOf } from '../helpers/kernels.mjs';
-import { assertPeriodic, periodic } from '../helpers/periodic.mjs';
+import { periodic } from '../helpers/periodic.mjs';
 
 const TITLE = 'a tensor over 4 GiB is saved and loaded through bounded memory';
 const BLOCK = Array.from({ length: 100_003 }, (_, i) => i);
-const SIZE = 11_000 * BLOCK.length;
+const SLAB = 50 * BLOCK.length;
+const SIZE = 220 * SLAB;
 const BYTES = 4 * SIZE;
 /** Some pieces of 32 MiB on their way. */
 const MOST_EXTRA_BYTES = 384 * 2 ** 20;
 
 /** `action` takes little memory on the device or the host, beyond the `keptBytes` that it leaves on the device. */
 async function assertBounded(t, device, keptBytes, action) {
+  await ws.synchronize(device);
   const before = process.memoryUsage.rss();
   let resident = before;
   const sample = () => (resident = Math.max(resident, process.memoryUsage.rss()));
@@ -37,7 +39,12 @@ async function check(t, device) {
   await assertBounded(t, device, BYTES, async () => ({ tensors } = await ws.load(path, { device })));
   t.teardown(() => tensors.huge.dispose());
   t.deepEqual(tensors.huge.shape, [SIZE]);
-  assertPeriodic(t, tensors.huge, BLOCK, { atol: 0.5 });
+  const expected = Buffer.alloc(4 * SLAB, new Uint8Array(Float32Array.from(BLOCK).buffer));
+  for (let start = 0; start < SIZE; start += SLAB) {
+    const slab = tensors.huge.slice(0, start, start + SLAB);
+    t.true(expected.equals(await slab.bytes()), `from element ${start}`);
+    slab.dispose();
+  }
   t.deepEqual([...(await tensors.after.read())], [1, 2, 3]);
 }
 

@@ -1,8 +1,8 @@
-// Ops whose indices overflow 32 bits. Repeating a small block lets the reference run on that block alone.
+// Ops on more than the host could check. Repeating a small block lets the reference run on that block alone.
 import * as ws from 'warpstep';
 import { randomGradient } from '../helpers/adam-cases.mjs';
 import { assertClose } from '../helpers/assertions.mjs';
-import { largeGpuTest } from '../helpers/devices.mjs';
+import { gpuTest, largeGpuTest } from '../helpers/devices.mjs';
 import { focalTolerance, LOSSES, randomFocal } from '../helpers/focal-cases.mjs';
 import { assertPeriodic, periodic } from '../helpers/periodic.mjs';
 import { Random } from '../helpers/random.mjs';
@@ -10,13 +10,18 @@ import { adamUpdate, gradientNorm } from '../reference/adam.mjs';
 import { batchNormBackward, batchNormForward, countPerChannel } from '../reference/batch-norm.mjs';
 import { castValues, epsilon } from '../reference/cast.mjs';
 
-const ELEMENTS = 2_359_332_864;
-/** It divides ELEMENTS. */
+/** Enough that every block of a capped grid takes several turns. */
+const MANY = 81_921_280;
+/** Past 2^31, where 32-bit indices overflow. */
+const HUGE = 2_359_332_864;
+/** It divides both. */
 const ADAM_PERIOD = 64_001;
 
-/** `body` is synchronous, so that a scope frees its tensors even if it fails. */
-function hugeTest(title, body) {
-  largeGpuTest(title, (t, device) => ws.scope(() => void body(t, device)));
+/** `body` gets (t, device, elements). It is synchronous, so that a scope frees its tensors even if it fails. */
+function atBothSizes(title, body) {
+  const over = (elements) => (t, device) => ws.scope(() => void body(t, device, elements));
+  gpuTest(`${title}, ${MANY} elements`, over(MANY));
+  largeGpuTest(`${title}, ${HUGE} elements`, over(HUGE));
 }
 
 function adamBlock(dtype) {
@@ -34,16 +39,16 @@ function assertAdamRepeats(t, tensors, expected) {
   }
 }
 
-hugeTest(`adamStep updates each of ${ELEMENTS} elements`, (t, device) => {
+atBothSizes('adamStep updates everything', (t, device, elements) => {
   const block = adamBlock('float32');
-  const [value, grad, m, v] = ['value', 'grad', 'm', 'v'].map((key) => periodic(block[key], [ELEMENTS], { device }));
+  const [value, grad, m, v] = ['value', 'grad', 'm', 'v'].map((key) => periodic(block[key], [elements], { device }));
   ws.adamStep([{ value, grad, m, v }], { step: 1, lr: 0.1 });
   assertAdamRepeats(t, { value, m, v }, block.expected);
 });
 
-hugeTest(`FusedAdam skips, updates and zeroes ${ELEMENTS} float16 elements`, (t, device) => {
+atBothSizes('FusedAdam skips, updates and zeroes float16', (t, device, elements) => {
   const block = adamBlock('float16');
-  const [value, grad] = ['value', 'grad'].map((key) => periodic(block[key], [ELEMENTS], { dtype: 'float16', device }));
+  const [value, grad] = ['value', 'grad'].map((key) => periodic(block[key], [elements], { dtype: 'float16', device }));
   const optimizer = new ws.FusedAdam([{ value, grad }], { lr: 0.1 });
   t.teardown(() => optimizer.dispose());
   const flag = ws.zeros([1], { dtype: 'int32', device });
@@ -56,7 +61,7 @@ hugeTest(`FusedAdam skips, updates and zeroes ${ELEMENTS} float16 elements`, (t,
   const state = optimizer.stateDict();
   const counts = [flag, state.skipped_steps, state.step].map((count) => count.readSync()[0]);
   t.deepEqual(counts, [1, 1, 1]);
-  const norm = gradientNorm([block.grad]) * Math.sqrt(ELEMENTS / ADAM_PERIOD);
+  const norm = gradientNorm([block.grad]) * Math.sqrt(elements / ADAM_PERIOD);
   assertClose(t, state.grad_norm.readSync(), [norm], { rtol: Math.sqrt(ADAM_PERIOD) * epsilon('float32') });
   assertAdamRepeats(t, { value, m: state['state.0.exp_avg'], v: state['state.0.exp_avg_sq'] }, block.expected);
   optimizer.zeroGrad();
@@ -66,13 +71,15 @@ hugeTest(`FusedAdam skips, updates and zeroes ${ELEMENTS} float16 elements`, (t,
 for (const [kind, rows, classes] of [
   ['sigmoid', 101, 80],
   ['sigmoid', 101, 91],
+  ['softmax', 101, 10],
   ['softmax', 101, 1000],
+  ['softmax', 101, 1027],
   ['softmax', 11, 50_257],
   ['softmax', 11, 70_001],
 ]) {
-  hugeTest(`${kind} focal loss over ${classes} classes, past 2^31 elements`, (t, device) => {
+  atBothSizes(`${kind} focal loss over ${classes} classes`, (t, device, elements) => {
     const { loss: lossOf, withGrad, reference } = LOSSES[kind];
-    const repeats = Math.ceil(ELEMENTS / (rows * classes));
+    const repeats = Math.ceil(elements / (rows * classes));
     const block = randomFocal(kind, { rows, classes });
     const values = castValues(block.logits, 'float16');
     const logits = periodic(values, [repeats * rows, classes], { dtype: 'float16', device });
@@ -88,8 +95,12 @@ for (const [kind, rows, classes] of [
   });
 }
 
-for (const [layout, shape] of Object.entries({ planes: [3, 15, 33, 35], 'channels-last': [1009, 24] })) {
-  hugeTest(`batch norm over ${layout}, past 2^31 elements`, (t, device) => {
+for (const [layout, shape] of Object.entries({
+  'even planes': [3, 15, 32, 36],
+  'odd planes': [3, 15, 33, 35],
+  'channels-last': [1009, 24],
+})) {
+  atBothSizes(`batch norm over ${layout}`, (t, device, elements) => {
     const random = new Random();
     const x = random.values(countPerChannel(shape) * shape[1], 'float16', { mean: 1, std: 2 });
     // dy follows x, so that neither of the parameters' gradients cancels.
@@ -100,7 +111,7 @@ for (const [layout, shape] of Object.entries({ planes: [3, 15, 33, 35], 'channel
     const forward = batchNormForward(x, shape);
     const backward = batchNormBackward(dy, shape, forward);
 
-    const repeats = Math.ceil(ELEMENTS / x.length);
+    const repeats = Math.ceil(elements / x.length);
     const hugeShape = shape.with(0, repeats * shape[0]);
     const [input, gradOutput] = [x, dy].map((block) => periodic(block, hugeShape, { dtype: 'float16', device }));
     const layer = new ws.SyncBatchNorm(shape[1], { device, momentum: 1 });
