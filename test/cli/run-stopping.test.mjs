@@ -11,6 +11,7 @@ async function stage(t, roles, options = []) {
   const families = lines.sort((a, b) => a[1] - b[1]).map((line) => line.slice(2).map(Number));
   return Object.assign(run, {
     pidOf: (rank) => families[rank][0],
+    childOf: (rank) => families[rank][1],
     cue: () => run.child.kill('SIGUSR2'),
     saidBy: (rank) =>
       [...run.stdout.matchAll(new RegExp(`^\\[rank ${rank}\\] (got .*|saved)$`, 'gm'))].map((line) => line[1]),
@@ -95,6 +96,14 @@ test('a rank that succeeds stops nothing but what it left running', async (t) =>
   await run.assertExit(t, 0);
   t.deepEqual(run.saidBy(1), ['got SIGINT', 'saved']);
   await run.assertNobodyLeft();
+});
+
+test('a daemon that holds the output open does not hold the launcher', async (t) => {
+  const run = await stage(t, ['daemonizes']);
+  t.teardown(() => process.kill(run.childOf(0), 'SIGKILL'));
+  run.cue();
+  await run.assertExit(t, 0);
+  t.true(isRunning(run.childOf(0)));
 });
 
 test('a killed launcher leaves no rank or grandchild behind', async (t) => {

@@ -1,8 +1,7 @@
 import { ALL_SIZES, assertRanksFail, naming, rankTests } from '../helpers/ranks.mjs';
 
 const missing = (absent) => async (t, world) => {
-  // Nothing here waits for a device, so every device can have the same short timeout.
-  const argument = await world.invitation({ timeoutMs: 1000 });
+  const argument = await world.invitation({ timeoutMs: world.shortTimeoutMs });
   const join = ({ join }, invitation) => join(invitation);
   await assertRanksFail(t, world.without(absent), join, { code: 'ERR_TIMEOUT', message: naming(absent), argument });
 };

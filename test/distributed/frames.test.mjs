@@ -3,6 +3,7 @@ import { once } from 'node:events';
 import { createServer } from 'node:net';
 import { Random } from '../helpers/random.mjs';
 import { assertRanksFail, rankTests } from '../helpers/ranks.mjs';
+import { PATIENCE_MS } from '../helpers/ranks-process.mjs';
 import { frame, hello, LARGEST_PAYLOAD, mutate, TYPES, visit } from '../helpers/ranks-wire.mjs';
 
 const ROUNDS = 60;
@@ -16,7 +17,7 @@ const ANY_FAILURE = [
   'ERR_DEVICE_UNAVAILABLE',
 ];
 
-/** What `rank` sends to join, and then to sum one float32. */
+/** What `rank` sends to join, to sum one float32, and then to end the conversation with a call that differs. */
 function framesOf(rank) {
   const agreement = (turn, call) => frame({ type: TYPES.part, rank, b: turn, payload: Buffer.from(`${call}\0`) });
   return [
@@ -26,6 +27,7 @@ function framesOf(rank) {
     frame({ type: TYPES.progress, rank, a: 1 }),
     frame({ type: TYPES.part, rank, a: 1, payload: Buffer.from(Float32Array.of(rank + 1).buffer) }),
     frame({ type: TYPES.progress, rank, a: 1, b: 1 }),
+    agreement(2, 'barrier'),
   ];
 }
 
@@ -49,12 +51,12 @@ async function joinAndSumTwice(context, invitation) {
   }
 }
 
-/** The real rank meets a peer that sends `frames`, lingers a moment and hangs up. Resolves to its first sum. */
-async function confront(t, world, real, frames, { code = ANY_FAILURE, lingerMs = 10 } = {}) {
+/** The real rank meets a peer that sends `frames`, and hangs up after `lingerMs`. Resolves to its first sum. */
+async function confront(t, world, real, frames, { code = ANY_FAILURE, lingerMs = 150 } = {}) {
   const argument = await world.invitation();
   const send = (socket, bytes) => {
     socket.write(Buffer.concat(bytes));
-    setTimeout(() => socket.end(), lingerMs);
+    setTimeout(() => socket.end(), lingerMs).unref();
   };
   const hub = createServer((socket) => send(socket.on('error', () => undefined).resume(), frames));
   if (real === 1) await once(hub.listen(argument.port, '127.0.0.1'), 'listening');
@@ -80,7 +82,7 @@ rankTests(
   { cpu: [2] },
   {
     async 'the frames that these tests mutate are a real conversation'(t, world) {
-      t.is(await confront(t, world, 0, framesOf(1), { code: 'ERR_PEER_LOST', lingerMs: 500 }), 3);
+      t.is(await confront(t, world, 0, framesOf(1), { code: 'ERR_COLLECTIVE_MISMATCH', lingerMs: PATIENCE_MS }), 3);
     },
 
     'rank 0 survives mutated frames from a member': survivingMutations(0),

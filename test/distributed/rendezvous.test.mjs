@@ -92,7 +92,7 @@ function listenersOn(port) {
 }
 
 rankTests(
-  { cpu: [2, 3, 4] },
+  { cpu: [2] },
   Object.fromEntries(
     Object.entries(intrusions).map(([name, intrude]) => [
       `the job is not disturbed by ${name}`,
@@ -101,7 +101,10 @@ rankTests(
   ),
 );
 
-rankTests({ gpu: [2, 3] }, { 'the job is not disturbed by any kind of intrusion': undisturbedBy(allIntrusions) });
+rankTests(
+  { cpu: [3, 4], gpu: [2, 3] },
+  { 'the job is not disturbed by any kind of intrusion': undisturbedBy(allIntrusions) },
+);
 
 rankTests(
   { cpu: [2] },

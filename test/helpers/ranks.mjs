@@ -17,7 +17,7 @@ export class World {
     this.size = size;
     this.device = device;
     /** For tests that wait it out. Ranks on a shared GPU take turns, and so need longer to stay in step. */
-    this.shortTimeoutMs = device === 'cpu' ? 1500 : 5000;
+    this.shortTimeoutMs = device === 'cpu' ? 2000 : 5000;
   }
 
   /** Starts a process for each rank that has none. */

@@ -16,10 +16,18 @@ const USER_SIGNALS = ['SIGUSR1', 'SIGUSR2'] as const;
 const ECHO_MS = 500;
 // For what a rank left running when it ended.
 const LEFTOVER_GRACE_MS = 2000;
-// A daemon that left its rank's process group can hold the output open for ever.
-const DRAIN_MS = 2000;
+const DRAIN = { turns: 100, pauseMs: 20 };
 
 const ignore = () => undefined;
+
+/**
+ * A daemon that left its rank's process group can hold the output open for ever. The wait is counted in turns of the
+ * event loop, so that time spent blocked on a paused terminal loses no output.
+ */
+async function drain(streams: Readable[]): Promise<void> {
+  for (let turn = 0; turn < DRAIN.turns && !streams.every(({ closed }) => closed); turn++) await sleep(DRAIN.pauseMs);
+  for (const stream of streams) stream.destroy();
+}
 
 class Job {
   exitCode = 0;
@@ -62,9 +70,7 @@ class Job {
 
     await stopFamily(pid, Math.min(this.graceMs, LEFTOVER_GRACE_MS));
     this.guardian.write(`-${pid}\n`);
-    await Promise.race([output, sleep(DRAIN_MS, undefined, { ref: false })]);
-    child.stdout.destroy();
-    child.stderr.destroy();
+    await drain([child.stdout, child.stderr]);
     await output;
   }
 
