@@ -1,0 +1,32 @@
+// This must compile, and each line under a @ts-expect-error must not.
+import { FusedAdam, Graph, scope, sigmoidFocalLossWithGrad, Stream, type Tensor, withStream, zeros } from 'warpstep';
+
+using logits = zeros([4, 3], { dtype: 'float16' });
+using labels = zeros([4], { dtype: 'int32' });
+using grad = zeros([4, 3], { dtype: 'float16' });
+using optimizer = new FusedAdam([{ value: logits, grad }], { lossScale: 'dynamic' });
+using stream = new Stream();
+
+function step(): Tensor {
+  const { loss } = sigmoidFocalLossWithGrad(logits, labels, { gradOutput: optimizer.lossScale, out: grad });
+  optimizer.step();
+  return loss;
+}
+
+export const scoped: Tensor = scope(step);
+export const streamed: Tensor = withStream(stream, step);
+export const captured: Tensor = Graph.capture(step).result;
+export const values: Float32Array = await scoped.read('float32');
+
+// @ts-expect-error: the scope would end at the first await
+scope(async () => step());
+// @ts-expect-error: a promise is refused however it is made
+scope(() => scoped.item());
+// @ts-expect-error: the stream would be restored at the first await
+withStream(stream, async () => step());
+// @ts-expect-error: the capture would end at the first await
+Graph.capture(async () => step());
+// @ts-expect-error: not a dtype
+zeros([1], { dtype: 'half' });
+// @ts-expect-error: not an option
+sigmoidFocalLossWithGrad(logits, labels, { gama: 2 });

@@ -1,0 +1,5 @@
+// In a .cts file this import is a `require`.
+import { type Tensor, WarpstepError, zeros } from 'warpstep';
+
+export const ones: Tensor = zeros([2]).fill(1);
+export const isFull = (error: unknown) => error instanceof WarpstepError && error.code === 'ERR_OUT_OF_MEMORY';
