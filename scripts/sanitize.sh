@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+# Runs the CPU tests under a sanitizer, on a build of their own:  scripts/sanitize.sh address|thread [ava's arguments]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+case ${1-} in
+  address) runtime=libasan.so ;;
+  thread) runtime=libtsan.so ;;
+  *)
+    echo "usage: $0 address|thread [ava's arguments]" >&2
+    exit 2
+    ;;
+esac
+export WARPSTEP_SANITIZE=$1 WARPSTEP_PREBUILD=$PWD/.cache/sanitize-$1 WARPSTEP_DEVICE=cpu
+shift
+
+node scripts/setup.mjs
+WARPSTEP_CUDA=OFF CXX=g++ node dist/cli/main.js build --out "$WARPSTEP_PREBUILD"
+
+# Reports go to files, so that one from a child process counts even if the test expected that child to fail.
+reports=$WARPSTEP_PREBUILD/reports
+rm -rf "$reports"
+mkdir "$reports"
+# Tests ask for absurd sizes on purpose, and must get ERR_OUT_OF_MEMORY. V8 and Node handle their own signals.
+common="log_path='$reports/report':allocator_may_return_null=1:handle_segv=0"
+# A small quarantine keeps freed memory from looking like a leak to the tests that watch resident memory.
+export ASAN_OPTIONS=$common:detect_leaks=0:quarantine_size_mb=4
+export UBSAN_OPTIONS=$common:print_stacktrace=1
+export TSAN_OPTIONS=$common:suppressions="'$PWD/scripts/thread-sanitizer.supp'"
+
+# Node is not built with the sanitizer, whose runtime has to be loaded first.
+status=0
+LD_PRELOAD=$(g++ -print-file-name=$runtime) node node_modules/.bin/ava "$@" || status=$?
+
+if grep -rlE 'ERROR: |WARNING: ThreadSanitizer|runtime error: ' "$reports" | xargs -rd '\n' cat | grep ''; then
+  echo "The sanitizer's reports are above, and in $reports" >&2
+  exit 1
+fi
+exit $status
