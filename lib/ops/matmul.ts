@@ -1,7 +1,7 @@
 import { native } from '../runtime/addon.js';
 import { expectOptions } from '../runtime/arguments.js';
 import { unexpected } from '../runtime/errors.js';
-import { copy, fill } from '../tensor/copy.js';
+import { fill } from '../tensor/copy.js';
 import { atLeastAsWide, FLOATS, wideOf } from '../tensor/dtype.js';
 import { broadcast } from '../tensor/reshaping.js';
 import { expectShape, sizeOf } from '../tensor/shape.js';
@@ -45,40 +45,20 @@ export function matmul(a: Tensor, b: Tensor, options?: { out?: Tensor; bias?: Te
 
   return launch(operands, (call) => {
     const result = given ?? call.allocate(shape, left.dtype);
-    const factor = (view: View) =>
-      matrix(
-        call,
-        result.dtype === 'float64' && view.dtype !== 'float64' ? call.copyOf(view, undefined, 'float64') : view,
-      );
+    if (result.size === 0) return resultOf(chosen.out, result);
+    const wide = wideOf(result.dtype);
+    const factor = (view: View) => matrix(call, wide === wideOf(view.dtype) ? view : call.copyOf(view, undefined, wide));
     const [first, second, addend] = [factor(left), factor(right), call.input(bias)];
-    // The product is added to what the output holds, so that starting value must not have been rounded.
-    const startsExact = !addend || (!accumulate && addend.dtype === result.dtype);
-    const sums = call.output(result, {
-      preserve: accumulate,
-      dtype: startsExact ? result.dtype : wideOf(result.dtype),
-    });
-    if (sums.size === 0) return resultOf(chosen.out, result);
-    if (addend && accumulate) {
-      const spread = broadcast(op, 'bias', call.copyOf(addend, undefined, sums.dtype), shape);
-      native.elementwise(call.stream, ADD, slot(sums), slot(sums), slot(spread), scalarSlot(0));
-    } else if (addend) {
-      copy(op, sums, addend);
+    const target = call.output(result, { preserve: accumulate });
+    // cuBLAS may round a product to 16 bits before it adds to it, so such sums are made here.
+    const product = (addend || accumulate) && target.dtype !== wide ? call.allocate(shape, wide) : target;
+    const inPlace = accumulate && product === target;
+    if (k > 0) native.matmul(call.stream, m, n, k, slot(first.view), first.transposed, slot(second.view), second.transposed, slot(product), inPlace);
+    else if (!inPlace) fill(op, product, 0);
+    const terms = [addend && broadcast(op, 'bias', addend, shape), accumulate && !inPlace ? target : undefined].filter((term) => term !== undefined);
+    for (const term of terms) {
+      native.elementwise(call.stream, ADD, slot(term === terms.at(-1) ? target : product), slot(product), slot(term), scalarSlot(0));
     }
-    const started = accumulate || addend !== undefined;
-    if (k > 0)
-      native.matmul(
-        call.stream,
-        m,
-        n,
-        k,
-        slot(first.view),
-        first.transposed,
-        slot(second.view),
-        second.transposed,
-        slot(sums),
-        started,
-      );
-    else if (!started) fill(op, sums, 0);
     return resultOf(chosen.out, result);
   });
 }

@@ -13,17 +13,13 @@ template <class T>
 double computeRow(const SigmoidFocal& op, int64_t row) {
   using W = Wide<T>;
   const int32_t label = op.checked(op.rawLabel(row), row, FaultKind::SigmoidLabel);
-  const W weight = op.weightOf<W>(label), gamma = W(op.gamma), gradFactor = op.gradFactor<W>();
+  const W weight = op.weightOf<W>(label), gradFactor = op.gradFactor<W>();
   double total = 0;
   for (int64_t column = 0, index = row * op.classes; column < op.classes; ++column, ++index) {
-    W loss = 0, grad = 0;
-    if (label >= 0) {
-      const W x = convert<W>(op.logits.as<T>()[index]), sign = column == label ? -1 : 1;
-      const W balance = weight * W(column == label ? op.alpha : 1 - op.alpha);
-      const auto term = gamma == 2 ? sigmoidFocalTerm<true>(sign * x, gamma) : sigmoidFocalTerm<false>(sign * x, gamma);
-      loss = balance * term.loss;
-      grad = sign * balance * gradFactor * op.upstreamAt<W>(index) * term.slope;
-    }
+    const W x = convert<W>(op.logits.as<T>()[index]);
+    const auto [loss, grad] = label < 0             ? SigmoidTerm<W>{}
+                              : op.gamma.wide == 2 ? op.solveElement<true>(index, x, column == label, weight, gradFactor)
+                                                   : op.solveElement<false>(index, x, column == label, weight, gradFactor);
     total += loss;
     if (!op.reduced) op.loss.as<W>()[index] = loss;
     if (op.grad) op.grad.as<T>()[index] = convert<T>(grad);
@@ -40,7 +36,8 @@ double computeRow(const SoftmaxFocal& op, int64_t row) {
   SoftmaxRow<W> solved{};
   if (label >= 0) {
     W max = -INFINITY;
-    double others = 0;
+    // Wider than the terms, so that many small ones are not lost beside a large one.
+    std::conditional_t<std::is_same_v<W, double>, long double, double> others = 0;
     if (!op.givenProbabilities) {
       for (int64_t i = 0; i < op.classes; ++i) max = std::max(max, convert<W>(x[i]));
       for (int64_t i = 0; i < op.classes; ++i) others += i == label ? 0 : fast::exp(convert<W>(x[i]) - max);

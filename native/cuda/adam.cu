@@ -39,7 +39,7 @@ WS_DEVICE double measureChunk(const AdamTensors& tensors, const Scalar& lossScal
   const auto chunk = tensors.chunk(index);
   const auto sumAs = [&](auto zero) {
     using T = decltype(zero);
-    const T* grad = static_cast<const T*>(chunk.entry.grad) + chunk.begin;
+    const T* grad = inGlobalMemory<T>(chunk.entry.grad) + chunk.begin;
     return chunk.length == kChunkSize && isAligned(grad) ? sumSquaresOfPacks<T, true>(grad, kChunkSize, float(unscale), lane)
                                                          : sumSquaresOfPacks<T, false>(grad, chunk.length, float(unscale), lane);
   };
@@ -81,16 +81,16 @@ WS_DEVICE bool updatePacks(const AdamEntry& entry, const AdamPlan& plan, int64_t
   using Floats32 = Pack<float, N>;
   FloatPack<N> values[Unroll], grads[Unroll];
   Floats32 ms[Unroll], vs[Unroll], masters[Unroll];
-  float *m = static_cast<float*>(entry.m), *v = static_cast<float*>(entry.v), *master = static_cast<float*>(entry.master);
+  float *m = inGlobalMemory<float>(entry.m), *v = inGlobalMemory<float>(entry.v), *master = static_cast<float*>(entry.master);
 #pragma unroll
   for (int i = 0; i < Unroll; ++i) {
     const int64_t at = first + i * Threads * N;
     if (at >= end) break;
     ms[i] = Floats32::load(m + at);
     vs[i] = Floats32::load(v + at);
-    masters[i] = Floats32::load(master + at, master ? N : 0);
-    values[i] = FloatPack<N>::load(entry.value, entry.valueType, at);
-    grads[i] = FloatPack<N>::load(entry.grad, entry.gradType, at);
+    if (master) masters[i] = Floats32::load(inGlobalMemory<float>(master) + at);
+    values[i] = FloatPack<N>::load(inGlobalMemory<void>(entry.value), entry.valueType, at);
+    grads[i] = FloatPack<N>::load(inGlobalMemory<void>(entry.grad), entry.gradType, at);
   }
   // Read only now, so that the data does not wait for it.
   const auto by = plan.narrow;
@@ -124,7 +124,7 @@ WS_DEVICE bool updatePacks(const AdamEntry& entry, const AdamPlan& plan, int64_t
 // From the last chunk to the first, since measuring has just left the last gradients in L2.
 template <AdamAction Action, int Threads, int MinBlocks>
 __global__ void __launch_bounds__(Threads, MinBlocks) updateNarrow(AdamTensors tensors, const AdamPlan* plans, bool* overflowed, bool reverse) {
-  constexpr int N = 4, kScalarUnroll = 2;
+  constexpr int N = 4, kScalarUnroll = 1024 / Threads;
   const auto chunk = tensors.chunk(reverse ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
   if (chunk.entry.wide) return;
   const AdamPlan& plan = plans[chunk.entry.group];
@@ -157,8 +157,8 @@ void update(Stream& stream, const AdamTensors& tensors, const AdamPlan* plans, b
   const int variant = Action == AdamAction::Step ? tune("T_ADAM", 0) : 0;
   if (tensors.anyNarrow && variant == 0) launch(stream, updateNarrow<Action, 256, 3>, {tensors.chunkCount, 256}, tensors, plans, overflowed, reverse);
   if constexpr (Action == AdamAction::Step) {
-    if (variant == 1) launch(stream, updateNarrow<Action, 512, 2>, {tensors.chunkCount, 512}, tensors, plans, overflowed, reverse);
-    if (variant == 2) launch(stream, updateNarrow<Action, 256, 4>, {tensors.chunkCount, 256}, tensors, plans, overflowed, reverse);
+    if (variant == 1) launch(stream, updateNarrow<Action, 128, 3>, {tensors.chunkCount, 128}, tensors, plans, overflowed, reverse);
+    if (variant == 2) launch(stream, updateNarrow<Action, 256, 2>, {tensors.chunkCount, 256}, tensors, plans, overflowed, reverse);
     if (variant == 3) launch(stream, updateNarrow<Action, 128, 4>, {tensors.chunkCount, 128}, tensors, plans, overflowed, reverse);
   }
   if (tensors.anyWide) launch(stream, updateWide, {tensors.chunkCount}, tensors, Action, plans, overflowed);

@@ -7,12 +7,25 @@
 
 namespace warpstep {
 
+// A setting in both precisions: left to convert it, a kernel does so again and again to save a register.
+struct Setting {
+  double wide;
+  float narrow;
+
+  Setting(double value = 0) : wide(value), narrow(float(value)) {}
+  template <class W>
+  WS_INLINE W as() const {
+    if constexpr (std::is_same_v<W, float>) return narrow;
+    else return wide;
+  }
+};
+
 struct FocalProblem {
   int64_t rows, classes;
   Dense logits, labels;
   int64_t weightCount;
   Dense weight;  // optional
-  double gamma, alpha;
+  Setting gamma, alpha, oneMinusAlpha;
   bool reduced;
   Scalar normalizer;
   Dense loss;  // one element if reduced
@@ -42,8 +55,8 @@ struct FocalProblem {
   WS_INLINE int64_t rawLabel(int64_t row) const { return Integers::load<int64_t>(labels.data, labels.dtype, row); }
   // -1 for a row to ignore: one whose label is negative, or too large, which is also reported.
   WS_INLINE int32_t checked(int64_t label, int64_t row, FaultKind kind) const {
-    if (label < classes + (kind == FaultKind::SigmoidLabel)) return label < 0 ? -1 : int32_t(label);
-    faults.raise(kind, row, label, classes);
+    if (uint64_t(label) < uint64_t(classes + (kind == FaultKind::SigmoidLabel))) return int32_t(label);
+    if (label >= 0) faults.raise(kind, row, label, classes);
     return -1;
   }
 
@@ -61,17 +74,17 @@ struct SigmoidTerm {
 // being wrong and softplus(u) the cross entropy:
 //   loss = p^γ softplus(u)
 //   dloss/du = γ p^γ (1 - p) softplus(u) + p^γ p
-// One exponential of -|u| gives p, 1 - p and both softpluses.
+// One exponential of -|u| gives p and both softpluses. 1 - p cancels only where it is added to a p near 1.
 template <bool Squared, class W>
 WS_INLINE SigmoidTerm<W> sigmoidFocalTerm(W u, W gamma) {
   const W e = fast::exp(-fabs(u));
-  const W larger = fast::reciprocal(1 + e), smaller = e * larger;
-  const W wrong = u >= 0 ? larger : smaller, right = u >= 0 ? smaller : larger;
+  const W wrong = (u >= 0 ? W(1) : e) * fast::reciprocal(1 + e);
   const W tail = fast::log1pUnit(e);
   const W entropy = fmax(u, W(0)) + tail;
   // The clamps keep 0 × ∞ out of the limits at infinite logits.
   const W focus = Squared ? wrong * wrong : fast::exp(-gamma * (fmin(fmax(-u, W(0)), fast::kLargest<W>) + tail));
-  return {focus * entropy, focus * (wrong + gamma * (right * fmin(entropy, fast::kLargest<W>)))};
+  const W bounded = fmin(entropy, fast::kLargest<W>);
+  return {focus * entropy, focus * (wrong + (Squared ? W(2) : gamma) * (bounded - wrong * bounded))};
 }
 
 // What a row's elements need: the gradient is `other` × exp(x - max) off the label, and `label` on it.

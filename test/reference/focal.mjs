@@ -17,10 +17,17 @@ function sigmoidRow(logits, label, { gamma, alpha }) {
   return { loss, grad };
 }
 
+/** One by one, hundreds of equal small terms would each round the same way. */
+function pairwiseSum(values, begin = 0, end = values.length) {
+  if (end - begin === 1) return values[begin];
+  const middle = (begin + end) >> 1;
+  return pairwiseSum(values, begin, middle) + pairwiseSum(values, middle, end);
+}
+
 function softmaxOf(logits, label) {
   const largest = logits.reduce((a, b) => Math.max(a, b));
   const powers = logits.map((x) => Math.exp(x - largest));
-  const others = powers.reduce((total, power, column) => (column === label ? total : total + power), 0);
+  const others = pairwiseSum(powers.with(label, 0));
   const total = others + powers[label];
   // log1p keeps the tiny loss of a confident row.
   const l = logits[label] === largest ? -Math.log1p(others) : logits[label] - largest - Math.log(total);

@@ -8,7 +8,7 @@ WS_EXPORT(elementwise) {
   call.stream();
   Elementwise op{call.choice(Arithmetic::ReluBackward), call.destination(Numbers::kMask), {}, {}, {}};
   op.a = call.source(Numbers::kMask, op.out);
-  if (!call.skipAbsent()) op.b = call.source(only(op.a.dtype), op.out);
+  if (!call.skipAbsent()) op.b = call.source(Numbers::kMask, op.out);
   op.scalar = call.scalar();
   require(Floats::has(op.out.dtype) || std::abs(op.scalar.value) <= double(kMaxCount), "the scalar is out of range");
   call.submit(op);

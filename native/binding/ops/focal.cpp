@@ -21,6 +21,7 @@ FocalProblem readProblem(Call& call, bool lossPerElement) {
   require(problem.weight || problem.weightCount == 0, "expected weights");
   problem.gamma = call.number();
   problem.alpha = call.number();
+  problem.oneMinusAlpha = 1 - problem.alpha.wide;
   problem.reduced = call.flag();
   problem.normalizer = call.scalar();
   problem.loss = call.dense(problem.reduced ? 1 : losses, only(wideOf(problem.logits.dtype)));

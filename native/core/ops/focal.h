@@ -6,6 +6,14 @@
 namespace warpstep {
 
 struct SigmoidFocal : FocalProblem {
+  // The loss and gradient of element `index`, given the weight of its row. `positive` is for the label's column.
+  template <bool Squared, class W>
+  WS_INLINE SigmoidTerm<W> solveElement(int64_t index, W x, bool positive, W rowWeight, W gradFactor) const {
+    const auto term = sigmoidFocalTerm<Squared>(positive ? -x : x, gamma.as<W>());
+    const W balance = rowWeight * (positive ? alpha : oneMinusAlpha).as<W>();
+    return {balance * term.loss, (positive ? -balance : balance) * gradFactor * upstreamAt<W>(index) * term.slope};
+  }
+
   void runOnCpu() const;
   void runOnCuda(cuda::Stream& stream) const;
 };
@@ -16,9 +24,9 @@ struct SoftmaxFocal : FocalProblem {
   // The label is valid. With probabilities, `max` and `others` are not used.
   template <class W>
   WS_INLINE SoftmaxRow<W> solveRow(int64_t row, int32_t label, W labelValue, W max, W others, W gradFactor) const {
-    const W rowWeight = W(alpha) * weightOf<W>(label), rowFactor = gradFactor * upstreamAt<W>(row);
-    return givenProbabilities ? softmaxRowFromProbability(labelValue, W(gamma), rowWeight, rowFactor)
-                              : softmaxRowFromLogits(labelValue, max, others, W(gamma), rowWeight, rowFactor);
+    const W rowWeight = alpha.as<W>() * weightOf<W>(label), rowFactor = gradFactor * upstreamAt<W>(row);
+    return givenProbabilities ? softmaxRowFromProbability(labelValue, gamma.as<W>(), rowWeight, rowFactor)
+                              : softmaxRowFromLogits(labelValue, max, others, gamma.as<W>(), rowWeight, rowFactor);
   }
 
   void runOnCpu() const;

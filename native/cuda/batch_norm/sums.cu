@@ -180,7 +180,7 @@ Partials sumChannels(Stream& stream, const Terms& terms, const ChannelShape& sha
   if (shape.size() == 0) return {nullptr, {0, shape.channels, 1}};
   if (hasLongPlanes(shape)) {
     const int64_t packsPerPlane = divideUp(shape.inner, N), packs = shape.outer * packsPerPlane, step = kBlock * Terms::kUnroll;
-    const int64_t wanted = divideUp(cappedBlocks(stream, INT32_MAX, tune("T_BN_SUM_CAP", 32)), shape.channels);
+    const int64_t wanted = divideUp(cappedBlocks(stream, INT32_MAX, tune("T_BN_SUM_CAP", 20)), shape.channels);
     const int64_t perSplit = std::min(roundUp(divideUp(packs, wanted), step), kBlock * kMostPacksPerThread);
     const ChannelShape layout{divideUp(packs, perSplit), shape.channels, 1};
     auto* sums = stream.scratch<ChannelSums>(layout.size());
@@ -189,7 +189,7 @@ Partials sumChannels(Stream& stream, const Terms& terms, const ChannelShape& sha
     return {sums, layout};
   }
   const ColumnMatrix<N> matrix(shape);
-  const int64_t wanted = cappedBlocks(stream, matrix.tiles * divideUp(matrix.rows, kRowsAtOnce * Terms::kUnroll), tune("T_BN_COL_CAP", 4));
+  const int64_t wanted = cappedBlocks(stream, matrix.tiles * divideUp(matrix.rows, kRowsAtOnce * Terms::kUnroll), tune("T_BN_COL_CAP", 2));
   const int64_t splits = std::max(wanted / matrix.tiles, divideUp(matrix.rows, kRowsAtOnce * kMostPacksPerThread));
   auto* sums = stream.scratch<ChannelSums>(splits * matrix.width);
   launch(stream, terms.isAligned() && matrix.size % N == 0 ? sumColumns<Terms, true> : sumColumns<Terms, false>, {splits * matrix.tiles},
@@ -199,7 +199,7 @@ Partials sumChannels(Stream& stream, const Terms& terms, const ChannelShape& sha
 
 // A block for each channel.
 template <class Finish>
-__global__ void finishChannels(Partials partials, Divider<int64_t> inner, Finish finish) {
+__global__ void __launch_bounds__(1024) finishChannels(Partials partials, Divider<int64_t> inner, Finish finish) {
   const ChannelShape& shape = partials.shape;
   ChannelSums sums;
 #pragma unroll 4
@@ -213,7 +213,7 @@ __global__ void finishChannels(Partials partials, Divider<int64_t> inner, Finish
 
 template <class Finish>
 void finishChannelsWith(Stream& stream, const Partials& partials, const Finish& finish) {
-  const Grid grid{partials.shape.channels, powerOfTwoAtLeast(partials.shape.perChannel() / 4, kWarp, 512)};
+  const Grid grid{partials.shape.channels, powerOfTwoAtLeast(partials.shape.perChannel() / 4, kWarp, 1024)};
   launch(stream, finishChannels<Finish>, grid, partials, Divider<int64_t>(partials.shape.inner), finish);
 }
 

@@ -2,7 +2,7 @@
 // as with RGB images. A block takes a run of whole pixels, and keeps it in shared memory as planes.
 #include "cuda/copy/layouts.h"
 #include "cuda/copy/pairs.cuh"
-#include "cuda/kernel/pack.cuh"
+#include "cuda/kernel/staging.cuh"
 #include "cuda/kernel/strided.cuh"
 
 namespace warpstep::cuda {
@@ -47,16 +47,10 @@ struct Cursor {
   }
 };
 
-template <class T>
-WS_DEVICE T* sharedPlanes() {
-  extern __shared__ uint4 planes[];
-  return reinterpret_cast<T*>(planes);
-}
-
 template <class To, class From>
 __global__ void __launch_bounds__(kBlock) splitChannels(To* to, const From* from, Image image, Indexer<2, int64_t> batches) {
   constexpr int kIn = kPackLength<From>, kOut = kPackLength<To>;
-  From* planes = sharedPlanes<From>();
+  From* planes = reinterpret_cast<From*>(dynamicShared());
   const Tile tile(image, batches);
   const int channels = image.channels.divisor, size = tile.pixels * channels;
   from += tile.fromStart + tile.firstPixel * channels;
@@ -90,7 +84,7 @@ __global__ void __launch_bounds__(kBlock) splitChannels(To* to, const From* from
 template <class To, class From>
 __global__ void __launch_bounds__(kBlock) joinChannels(To* to, const From* from, Image image, Indexer<2, int64_t> batches) {
   constexpr int kIn = kPackLength<From>, kOut = kPackLength<To>;
-  From* planes = sharedPlanes<From>();
+  From* planes = reinterpret_cast<From*>(dynamicShared());
   const Tile tile(image, batches);
   const int channels = image.channels.divisor;
   from += tile.fromStart + tile.firstPixel;
@@ -105,7 +99,7 @@ __global__ void __launch_bounds__(kBlock) joinChannels(To* to, const From* from,
 #pragma unroll
   for (int i = 0; i < kUnroll; ++i) {
     const auto [channel, pack] = image.packsPerPlane(i * kBlock + threadIdx.x);
-    if (channel < channels) packs[i].store(planes + channel * image.pitch + pack * kIn);
+    if (channel < channels) packs[i].storeShared(planes + channel * image.pitch + pack * kIn);
   }
   __syncthreads();
 

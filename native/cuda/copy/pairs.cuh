@@ -43,6 +43,7 @@ bool dispatchCommon(const Copy& copy, Fn&& fn) {
 WS_DEVICE void copyElement(Dense to, int64_t toIndex, Dense from, int64_t fromIndex, SignFlips flips) {
   if (from.dtype == DType::Complex64 || flips.any()) {
     const auto value = AnyType::load<Complex64>(from.data, from.dtype, fromIndex);
+    flips.imaginary &= from.dtype == DType::Complex64;
     AnyType::store(to.data, to.dtype, toIndex, convertFlipped<Complex64>(value, flips));
   } else if (from.dtype == DType::Int64) {
     AnyType::store(to.data, to.dtype, toIndex, from.as<int64_t>()[fromIndex]);

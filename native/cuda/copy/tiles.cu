@@ -72,6 +72,8 @@ bool copyByTiles(Stream& stream, const Copy& copy, const Layout<2>& layout, int 
   return dispatchCommon(copy, [&](auto* to, auto* from) {
     const bool packed = runsAreWholePacks(layout, kTo, 0, copy.destination, kPackBytes / sizeof *to) &&
                         runsAreWholePacks(layout, kFrom, dim, copy.source, kPackBytes / sizeof *from);
+    if constexpr (sizeof *to <= 4) if (!packed && tune("T_TILE", 0) == 1) return launchTiles<false, 128, 64>(stream, to, from, layout, dim);
+    if (!packed && tune("T_TILE", 0) == 2) return launchTiles<false, 128, 32>(stream, to, from, layout, dim);
     if (!packed) return launchTiles<false, 64, 64>(stream, to, from, layout, dim);
     if constexpr (sizeof *to == sizeof *from && sizeof *to <= 4) {
       const int shape = tune("T_TILE", 0);

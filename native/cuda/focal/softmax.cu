@@ -1,15 +1,14 @@
 // Long rows, a block for each. As much of the row as fits waits in shared memory between the pass that sums it and the
-// pass that writes its gradient; the rest is read twice, the second time mostly from L2.
-#include <cuda_pipeline.h>
-
+// pass that writes its gradient; the rest is read twice, the second time partly from L2. As the second pass frees a
+// pack of shared memory, the block's next row is fetched into it.
 #include "cuda/focal/softmax.h"
-#include "cuda/kernel/pack.cuh"
+#include "cuda/kernel/staging.cuh"
 #include "cuda/kernel/total.cuh"
 
 namespace warpstep::cuda {
 namespace {
 
-constexpr int kMostThreads = 512, kUnroll = 4;
+constexpr int kMostThreads = 1024, kUnroll = 4;
 
 // Σ exp(x - max). The maximum starts finite so that masked classes never meet ∞ - ∞.
 template <class W>
@@ -29,135 +28,133 @@ struct ExpSum {
     for (const W value : values) sum += fast::exp(value - max);
   }
 
+  // Symmetric to the bit, so that both lanes of an exchange agree.
   WS_DEVICE ExpSum operator+(ExpSum other) const {
-    const W higher = fmax(max, other.max);
-    // The same expression in both lanes of an exchange, so that both round alike.
-    const ExpSum &low = max < other.max ? *this : other, &high = max < other.max ? other : *this;
-    return {higher, low.about(higher) + high.sum};
+    const bool lower = max < other.max;
+    return {fmax(max, other.max), (lower ? sum : other.sum) * fast::exp(-fabs(max - other.max)) + (lower ? other.sum : sum)};
   }
 };
 
-// A thread touches only its own packs of the cache, so no barrier guards it.
-template <class T>
+// A row is whole packs, aligned in the gradient, between a few single elements that get a thread each. Pack p belongs
+// to thread p modulo the block, in shared memory too, so no barrier guards it. InPhase: they are aligned in the logits.
+template <class T, bool InPhase>
 struct Row {
   static constexpr int N = kPackLength<T>;
-  using Span = typename Window<N, int>::Span;
   const T* x;
-  Window<N, int> window;
-  int cached;
-  uint4* cache;
+  T* grad;
+  int head, packs, cached;
 
-  WS_DEVICE Pack<T> fromMemory(Span span) const { return Pack<T>::template load<false>(x + span.first, span.count); }
-
-  WS_DEVICE void startCaching() const {
-    const bool inPhase = isAligned(x - window.lead);
-    const int firstWhole = window.lead > 0, endOfWhole = (window.lead + window.size) / N;
-    const auto* packs = reinterpret_cast<const uint4*>(x - window.lead);
-    for (int pack = threadIdx.x; inPhase && pack < min(cached, endOfWhole); pack += blockDim.x) {
-      if (pack >= firstWhole) __pipeline_memcpy_async(cache + pack, packs + pack, kPackBytes);
-    }
-    __pipeline_commit();
-    const auto keep = [&](int pack, const Pack<T>& values) { values.store(reinterpret_cast<T*>(cache + pack)); };
-    if (!inPhase) return forEachFromMemory(0, cached, keep);
-    if (firstWhole && threadIdx.x == 0) keep(0, fromMemory(window.span(0)));
-    if (endOfWhole < cached && (endOfWhole & (blockDim.x - 1)) == threadIdx.x) keep(endOfWhole, fromMemory(window.span(endOfWhole)));
+  WS_DEVICE Row(const SoftmaxFocal& op, int64_t index, int cachePacks)
+      : x(op.logits.as<T>() + index * op.classes), grad(op.grad.as<T>() + index * op.classes) {
+    head = (N - Window<N, int>(op.grad ? grad : x, 0).lead) % N;
+    packs = (int(op.classes) - head) / N;
+    cached = index < op.rows ? min(packs, cachePacks) : 0;
   }
 
-  template <class Visit>
-  WS_DEVICE void forEachFromMemory(int begin, int end, Visit visit) const {
-    for (int base = begin + threadIdx.x; base < end; base += kUnroll * blockDim.x) {
-      Pack<T> packs[kUnroll];
+  WS_DEVICE int singleColumn() const { return threadIdx.x + (int(threadIdx.x) < head ? 0 : packs * N); }
+  WS_DEVICE static T* slot(int pack) { return reinterpret_cast<T*>(dynamicShared() + pack); }
+  WS_DEVICE void fetch(int pack) const { __pipeline_memcpy_async(slot(pack), x + head + pack * N, kPackBytes); }
+
+  // This thread's packs that are not cached.
+  template <bool Backwards, class Visit>
+  WS_DEVICE void stream(Visit visit) const {
+    const int threads = blockDim.x, first = cached + ((threadIdx.x - cached) & (threads - 1));
+    const int last = packs - 1 - ((packs - 1 - threadIdx.x) & (threads - 1)), step = Backwards ? -threads : threads;
+    const auto has = [&](int pack) { return Backwards ? pack >= first : pack < packs; };
+    for (int base = Backwards ? last : first; has(base); base += kUnroll * step) {
+      Pack<T> loaded[kUnroll];
+#pragma unroll
+      for (int i = 0; i < kUnroll; ++i) loaded[i] = Pack<T>::template load<InPhase>(x + head + (base + i * step) * N, has(base + i * step) ? N : 0);
 #pragma unroll
       for (int i = 0; i < kUnroll; ++i) {
-        const int pack = base + i * blockDim.x;
-        packs[i] = fromMemory(pack < end ? window.span(pack) : Span{0, 0});
-      }
-#pragma unroll
-      for (int i = 0; i < kUnroll; ++i) {
-        if (base + i * int(blockDim.x) < end) visit(base + i * blockDim.x, packs[i]);
+        if (has(base + i * step)) visit(base + i * step, loaded[i]);
       }
     }
-  }
-
-  template <class Visit>
-  WS_DEVICE void forEachPack(Visit visit) const {
-    forEachFromMemory(cached, window.packs(), visit);
-    __pipeline_wait_prior(0);
-#pragma unroll 2
-    for (int pack = threadIdx.x; pack < cached; pack += blockDim.x) visit(pack, Pack<T>::load(reinterpret_cast<const T*>(cache + pack)));
   }
 };
 
-template <class T>
-__global__ void __launch_bounds__(kMostThreads, sizeof(T) == 8 ? 1 : 2) softmaxFocalLongRows(SoftmaxFocal op, int cachePacks, GridTotal total) {
+template <class T, bool InPhase>
+__global__ void __launch_bounds__(sizeof(T) == 8 ? kMostThreads / 2 : kMostThreads) softmaxFocalLongRows(SoftmaxFocal op, int cachePacks, GridTotal total) {
   using W = Wide<T>;
   constexpr int N = kPackLength<T>;
-  extern __shared__ uint4 cache[];
+  const W gradFactor = op.gradFactor<W>();
+  Row<T, InPhase> next(op, blockIdx.x, cachePacks);
+  int64_t nextLabel = blockIdx.x < op.rows ? op.rawLabel(blockIdx.x) : -1;
+  for (int pack = threadIdx.x; pack < next.cached; pack += blockDim.x) next.fetch(pack);
   double sum = 0;
   for (int64_t index = blockIdx.x; index < op.rows; index += gridDim.x) {
-    const T* x = op.logits.as<T>() + index * op.classes;
-    T* grad = op.grad.as<T>() + index * op.classes;
-    const Window<N, int> window(op.grad ? grad : x, int(op.classes));
-    const Row<T> row{x, window, min(cachePacks, window.packs()), cache};
-    row.startCaching();
-    const int32_t label = op.checked(op.rawLabel(index), index, FaultKind::SoftmaxLabel);
-    const W labelValue = label >= 0 ? convert<W>(x[label]) : W(0), gradFactor = op.gradFactor<W>();
-    const int labelPack = (label + window.lead) / N, lastPack = window.packs() - 1;
-    const auto isSpecial = [&](int pack) { return pack == labelPack || pack == 0 || pack == lastPack; };
+    const auto row = next;
+    const int32_t label = op.checked(nextLabel, index, FaultKind::SoftmaxLabel);
+    const int single = row.singleColumn();
+    const bool hasSingle = single < int(op.classes);
+    const T rawLabelValue = row.x[max(label, 0)], rawSingle = row.x[hasSingle ? single : 0];
+    const int labelPack = label >= row.head ? (label - row.head) / N : -1, labelPlace = (label - row.head) & (N - 1);
+    const bool ownsLabel = labelPack >= 0 && labelPack < row.packs && (labelPack & (blockDim.x - 1)) == threadIdx.x;
 
     ExpSum<W> others;
-    row.forEachPack([&](int pack, const Pack<T>& logits) {
+    const auto add = [&](const Pack<T>& logits, int hidden) {
       W values[N];
 #pragma unroll
-      for (int j = 0; j < N; ++j) values[j] = convert<W>(logits[j]);
-      if (isSpecial(pack)) {
-        const auto span = window.span(pack);
-#pragma unroll
-        for (int j = 0; j < N; ++j) values[j] = j >= span.count || span.first + j == label ? W(-INFINITY) : values[j];
-      }
+      for (int j = 0; j < N; ++j) values[j] = j == hidden ? W(-INFINITY) : convert<W>(logits[j]);
       others.add(values);
-    });
+    };
+    row.template stream<false>([&](int pack, const Pack<T>& logits) { add(logits, pack == labelPack ? labelPlace : -1); });
+    finishStaging();
+    if (ownsLabel && labelPack < row.cached) row.slot(labelPack)[labelPlace] = convert<T>(-INFINITY);
+    // The compiler takes a pack and an element for different memory.
+    asm volatile("" ::: "memory");
+#pragma unroll 2
+    for (int pack = threadIdx.x; pack < row.cached; pack += blockDim.x) add(Pack<T>::load(row.slot(pack)), -1);
+    if (hasSingle && single != label) others.add({convert<W>(rawSingle)});
+    if (index + gridDim.x < op.rows) nextLabel = op.rawLabel(index + gridDim.x);
     // Its barrier also keeps a gradient written in place from reaching the label's logit before all have read it.
     others = reduceBlock(others);
-    const W max = fmax(others.max, labelValue);
-    const auto solved = label >= 0 ? op.solveRow<W>(index, label, labelValue, max, others.about(max), gradFactor) : SoftmaxRow<W>{};
-    sum += threadIdx.x == 0 ? solved.loss : W(0);
+    const W labelValue = convert<W>(rawLabelValue), largest = fmax(others.max, labelValue);
+    const auto solved = label >= 0 ? op.solveRow<W>(index, label, labelValue, largest, others.about(largest), gradFactor) : SoftmaxRow<W>{};
+    if (threadIdx.x == 0) sum += solved.loss;
     if (threadIdx.x == 0 && !op.reduced) op.loss.as<W>()[index] = solved.loss;
-    if (!op.grad) continue;
 
-    row.forEachPack([&](int pack, const Pack<T>& logits) {
-      W values[N] = {};
-      if (label >= 0 && op.givenProbabilities) {
+    next = Row<T, InPhase>(op, index + gridDim.x, cachePacks);
+    int fetched = threadIdx.x;
+    const auto writeAll = [&](auto gradientOf) {
+      const auto write = [&](int pack, const Pack<T>& logits) {
+        W values[N];
 #pragma unroll
-        for (int j = 0; j < N; ++j) values[j] = solved.other * convert<W>(logits[j]);
-      } else if (label >= 0) {
-#pragma unroll
-        for (int j = 0; j < N; ++j) values[j] = solved.other * fast::exp(convert<W>(logits[j]) - max);
+        for (int j = 0; j < N; ++j) values[j] = gradientOf(convert<W>(logits[j]));
+        Pack<T>::of(values).store(row.grad + row.head + pack * N);
+      };
+      row.template stream<true>(write);
+#pragma unroll 2
+      for (; fetched < row.cached; fetched += blockDim.x) {
+        write(fetched, Pack<T>::load(row.slot(fetched)));
+        if (fetched < next.cached) next.fetch(fetched);
       }
-      if (!isSpecial(pack)) return Pack<T>::of(values).store(grad + (pack * N - window.lead));
-      const auto span = window.span(pack);
-#pragma unroll
-      for (int j = 0; j < N; ++j) values[j] = span.first + j == label ? solved.label : values[j];
-      Pack<T>::of(values).template store<false>(grad + span.first, span.count);
-    });
+      if (ownsLabel) row.grad[label] = convert<T>(solved.label);
+      if (hasSingle) row.grad[single] = convert<T>(single == label ? solved.label : gradientOf(convert<W>(rawSingle)));
+    };
+    if (op.grad && label >= 0 && !op.givenProbabilities) writeAll([&](W x) { return solved.other * fast::exp(x - largest); });
+    else if (op.grad) writeAll([&](W x) { return label >= 0 ? solved.other * x : W(0); });
+    for (; fetched < next.cached; fetched += blockDim.x) next.fetch(fetched);
   }
   if (op.reduced) total.add(op, sum);
 }
 
-template <class T>
+template <class T, bool InPhase>
 void launchLongRows(Stream& stream, const SoftmaxFocal& op) {
-  // Two blocks share a multiprocessor, so that one reads while the other writes.
   constexpr int kReservedBytes = 2048;
+  const auto kernel = softmaxFocalLongRows<T, InPhase>;
   const Properties& gpu = stream.properties();
-  const int mostBytes = std::min(gpu.sharedBytesPerMultiprocessor / tune("T_LONG_DIV", 2), gpu.sharedBytesPerBlock) - kReservedBytes;
-  const int64_t packs = divideUp(op.classes, kPackLength<T>) + 1;
-  const int cachePacks = int(std::min<int64_t>(packs, mostBytes / kPackBytes));
+  const int mostBytes = gpu.sharedBytesPerBlock - kReservedBytes;
+  const int64_t packs = op.classes / kPackLength<T>;
+  const int cachePacks = InPhase ? int(std::min<int64_t>(packs, std::min(mostBytes, tune("T_LONG_KB", 999) * 1024) / kPackBytes)) : 0;
   if (cachePacks * kPackBytes > kDefaultSharedBytes - kReservedBytes) {
-    check(cudaFuncSetAttribute(softmaxFocalLongRows<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, mostBytes));
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, mostBytes));
   }
-  const GridTotal total(stream, cappedBlocks(stream, op.rows, tune("T_LONG_CAP", 128)));
-  const int threads = powerOfTwoAtLeast(packs / tune("T_LONG_PER", 10), kWarp, kMostThreads);
-  launch(stream, softmaxFocalLongRows<T>, {total.blocks, threads, cachePacks * kPackBytes}, op, cachePacks, total);
+  const int threads = powerOfTwoAtLeast(packs / tune("T_LONG_PER", 13), kWarp, sizeof(T) == 8 ? kMostThreads / 2 : kMostThreads);
+  int resident = 0;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, threads, cachePacks * kPackBytes));
+  const GridTotal total(stream, cappedBlocks(stream, op.rows, resident * tune("T_LONG_CAP", 1)));
+  launch(stream, kernel, {total.blocks, threads, cachePacks * kPackBytes}, op, cachePacks, total);
   if (op.reduced) total.finish(stream, static_cast<const FocalProblem&>(op));
 }
 
@@ -166,5 +163,8 @@ void launchLongRows(Stream& stream, const SoftmaxFocal& op) {
 
 void warpstep::SoftmaxFocal::runOnCuda(cuda::Stream& stream) const {
   if (cuda::softmaxFocalByWarps(stream, *this)) return;
-  dispatch(Floats{}, logits.dtype, [&](auto tag) { cuda::launchLongRows<WS_TYPE(tag)>(stream, *this); });
+  const bool inPhase = !grad || (reinterpret_cast<uintptr_t>(grad.data) - reinterpret_cast<uintptr_t>(logits.data)) % cuda::kPackBytes == 0;
+  dispatch(Floats{}, logits.dtype, [&](auto tag) {
+    dispatchFlag(inPhase, [&](auto phase) { cuda::launchLongRows<WS_TYPE(tag), decltype(phase)::value>(stream, *this); });
+  });
 }

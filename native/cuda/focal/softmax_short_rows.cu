@@ -1,171 +1,137 @@
-// Rows that a warp can hold in registers. Each warp streams tiles of whole rows through its own shared memory, so global
-// accesses are full packs whatever the number of classes, and fetches the next tile while it works on this one.
-#include <cuda_pipeline.h>
+// Rows that a warp can hold in registers. Each warp stages a tile of whole rows in shared memory, so that global
+// accesses are full packs whatever the number of classes. A group of lanes then takes a row, each lane a run of it.
+#include <numeric>
 
 #include "cuda/focal/softmax.h"
-#include "cuda/kernel/pack.cuh"
+#include "cuda/kernel/staging.cuh"
 #include "cuda/kernel/total.cuh"
 
 namespace warpstep::cuda {
 namespace {
 
-constexpr int kWarps = 4;
-// A lane's elements are handled in steps of this many, up to the end of the row.
-constexpr int kStep = 4;
-template <class T>
-constexpr int kPerLane = sizeof(T) == 8 ? 16 : 32;
-// With room for a tile that starts within a pack.
-template <class T>
-constexpr int kTilePacks = kWarp * kPerLane<T> / kPackLength<T> + 1;
-
-// How many elements apart two accesses meet in one bank of shared memory.
-template <class T>
-constexpr int kBankCycle = 128 / sizeof(T);
+constexpr int kWarps = 4, kTileBytes = 4096, kMostRows = 256;
 
 struct Tiling {
-  int lanesPerRow, rowsAtOnce, tileRows, perLane;
+  int groupShift, tileRows, logitPacks, labelPacks, labelBytes;
   int64_t tiles;
-  // How many columns later each row starts than the one before, which keeps rows off one another's banks.
-  int stagger;
 };
 
-// Copies the aligned packs that cover the elements.
-template <class T>
-WS_DEVICE void fetchTile(uint4* tile, const T* from, int size, int lane) {
-  const Window<kPackLength<T>, int> window(from, size);
-  const auto* packs = reinterpret_cast<const uint4*>(from - window.lead);
-  for (int pack = lane; pack < window.packs(); pack += kWarp) __pipeline_memcpy_async(tile + pack, packs + pack, kPackBytes);
-  __pipeline_commit();
-}
-
-template <class T>
-WS_DEVICE void storeTile(T* to, const T* tile, int size, int lane) {
-  const Window<kPackLength<T>, int> window(to, size);
-  dispatchOnDevice(window.isWhole() && isAligned(tile), [&](auto whole) {
-    constexpr bool kWhole = decltype(whole)::value;
-    for (int pack = lane; pack < window.packs(); pack += kWarp) {
-      const auto span = window.template span<kWhole>(pack);
-      Pack<T>::template load<kWhole>(tile + span.first, span.count).template store<kWhole>(to + span.first, span.count);
-    }
-  });
-}
-
-// What one lane has of every row: `count` columns from `first`, `lanesPerRow` apart and wrapping around.
-struct Share {
-  unsigned first, classes;
-  int count;
-};
-
-// Turns a row of shared memory into its gradient and returns its loss. The whole warp calls it; a group of lanes with
-// no row passes an empty share.
-template <class T, class W = Wide<T>>
-WS_DEVICE W processRow(const SoftmaxFocal& op, const Tiling& tiling, Share share, bool leads, T* x, int64_t row, int32_t label, W gradFactor) {
-  const auto forEachOwn = [&](auto visit) {
-    unsigned column = share.first;
-#pragma unroll
-    for (int k = 0; k < kPerLane<T>; ++k) {
-      if (k % kStep == 0 && k >= tiling.perLane) break;
-      visit(k, column);
-      column += tiling.lanesPerRow;
-      column = min(column, column - share.classes);
-    }
-  };
-
+// Turns a row of shared memory into its gradient and returns its loss. This lane has the `count` elements at `run`. The
+// whole warp calls it; lanes with no row pass no elements and no label.
+template <int Run, class T, class W>
+WS_DEVICE W solveRow(const SoftmaxFocal& op, int lanes, bool leads, T* x, T* run, int count, int64_t row, int32_t label, W gradFactor) {
   // Hiding the label's logit keeps a test for it out of the loops.
   const W labelValue = label >= 0 ? convert<W>(x[label]) : W(0);
   __syncwarp();
   if (label >= 0 && leads) x[label] = convert<T>(-INFINITY);
   __syncwarp();
 
-  W values[kPerLane<T>], max = labelValue, others = 0;
-  forEachOwn([&](int k, unsigned column) {
-    values[k] = k < share.count ? convert<W>(x[column]) : W(-INFINITY);
-    max = fmax(max, values[k]);
-  });
-  if (!op.givenProbabilities) {
-    max = reduceLanes(max, tiling.lanesPerRow, Maximum{});
-    forEachOwn([&](int k, unsigned) { others += values[k] = fast::exp(values[k] - max); });
-    others = reduceLanes(others, tiling.lanesPerRow);
+  // An ignored row is read as masked, so that whatever it holds gives a gradient of 0.
+  const int readable = label >= 0 ? count : 0;
+  W values[Run], largest = labelValue, others = 0;
+#pragma unroll
+  for (int k = 0; k < Run; ++k) {
+    values[k] = k < readable ? convert<W>(run[k]) : W(-INFINITY);
+    largest = fmax(largest, values[k]);
   }
-  const auto solved = label >= 0 ? op.solveRow<W>(row, label, labelValue, max, others, gradFactor) : SoftmaxRow<W>{};
-  if (!op.grad) return solved.loss;
-
-  if (label < 0) forEachOwn([&](int k, unsigned) { values[k] = 0; });
-  forEachOwn([&](int k, unsigned column) {
-    if (k < share.count) x[column] = convert<T>(solved.other * values[k]);
-  });
+  if (op.givenProbabilities) {
+#pragma unroll
+    for (W& value : values) value = label >= 0 ? value : W(0);
+  } else {
+    largest = reduceLanes(largest, lanes, Maximum{});
+#pragma unroll
+    for (W& value : values) others += value = fast::exp(value - largest);
+    others = reduceLanes(others, lanes);
+  }
+  const auto solved = label >= 0 ? op.solveRow<W>(row, label, labelValue, largest, others, gradFactor) : SoftmaxRow<W>{};
+#pragma unroll
+  for (int k = 0; k < Run; ++k) {
+    if (k < count) run[k] = convert<T>(solved.other * values[k]);
+  }
   __syncwarp();
   if (label >= 0 && leads) x[label] = convert<T>(solved.label);
   return solved.loss;
 }
 
 template <class T>
-__global__ void __launch_bounds__(kWarps* kWarp) softmaxFocalShortRows(SoftmaxFocal op, Tiling tiling, GridTotal total) {
-  using W = Wide<T>;
-  __shared__ uint4 buffers[kWarps][2][kTilePacks<T>];
-  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, classes = int(op.classes);
-  const int group = lane / tiling.lanesPerRow, member = lane % tiling.lanesPerRow;
-  const Share share{unsigned(member + group * tiling.stagger % kBankCycle<T>) % classes, unsigned(classes),
-                    (classes - member + tiling.lanesPerRow - 1) / tiling.lanesPerRow};
-  const W gradFactor = op.gradFactor<W>();
-  const int64_t tileStride = int64_t(gridDim.x) * kWarps;
-  const auto rowsIn = [&](int64_t tile) { return tile < tiling.tiles ? int(std::min<int64_t>(tiling.tileRows, op.rows - tile * tiling.tileRows)) : 0; };
-  const auto logitsOf = [&](int64_t tile) { return op.logits.as<T>() + tile * tiling.tileRows * classes; };
-  const auto labelAt = [&](int64_t row) { return row < op.rows ? op.rawLabel(row) : -1; };
+WS_DEVICE void storeTile(T* to, const T* tile, int size, int lane) {
+  constexpr int N = kPackLength<T>;
+  // The few elements around the aligned packs go a lane each.
+  const int head = min(size, (N - Window<N, int>(to, size).lead) % N), end = head + (size - head) / N * N;
+  const int single = lane < head ? lane : end + lane - head;
+  if (single < size) to[single] = tile[single];
+  dispatchOnDevice(isAligned(tile + head), [&](auto inPhase) {
+#pragma unroll 2
+    for (int at = head + lane * N; at < end; at += kWarp * N) Pack<T>::template load<decltype(inPhase)::value>(tile + at).store(to + at);
+  });
+}
 
-  int64_t tile = int64_t(blockIdx.x) * kWarps + warp;
-  fetchTile(buffers[warp][0], logitsOf(tile), rowsIn(tile) * classes, lane);
-  int64_t nextLabel = labelAt(tile * tiling.tileRows + group);
-  double sum = 0;
-  for (int side = 0; tile < tiling.tiles; tile += tileStride, side ^= 1) {
-    fetchTile(buffers[warp][side ^ 1], logitsOf(tile + tileStride), rowsIn(tile + tileStride) * classes, lane);
-    __pipeline_wait_prior(1);
+template <class T, int Run>
+__global__ void __launch_bounds__(kWarps* kWarp, sizeof(T) == 8 ? 2 : Run > 19 ? 7 : Run > 7 ? 8 : 10) softmaxFocalShortRows(SoftmaxFocal op, Tiling tiling, GridTotal total) {
+  using W = Wide<T>;
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, classes = int(op.classes);
+  const int lanes = 1 << tiling.groupShift, group = lane >> tiling.groupShift, runStart = (lane & (lanes - 1)) * Run;
+  uint4* staged = dynamicShared() + warp * (tiling.logitPacks + tiling.labelPacks);
+  const W gradFactor = op.gradFactor<W>();
+  W sum = 0;
+  for (int64_t tile = int64_t(blockIdx.x) * kWarps + warp; tile < tiling.tiles; tile += int64_t(gridDim.x) * kWarps) {
+    const int64_t firstRow = tile * tiling.tileRows;
+    const int rows = int(std::min<int64_t>(tiling.tileRows, op.rows - firstRow));
+    T* x = reinterpret_cast<T*>(startStaging(staged, op.logits.as<T>() + firstRow * classes, rows * classes * sizeof(T), lane, kWarp));
+    const char* labels = startStaging(staged + tiling.logitPacks, op.labels.as<char>() + firstRow * tiling.labelBytes, rows * tiling.labelBytes, lane, kWarp);
+    finishStaging();
     __syncwarp();
-    const int rows = rowsIn(tile);
-    T* x = reinterpret_cast<T*>(buffers[warp][side]) + Window<kPackLength<T>, int>(logitsOf(tile), 0).lead;
     W tileSum = 0;
-    for (int first = 0; first < rows; first += tiling.rowsAtOnce) {
-      const int64_t row = tile * tiling.tileRows + first + group;
-      const bool exists = first + group < rows, leads = exists && member == 0;
-      const int32_t label = op.checked(nextLabel, row, FaultKind::SoftmaxLabel);
-      nextLabel = labelAt(first + tiling.rowsAtOnce < rows ? row + tiling.rowsAtOnce : (tile + tileStride) * tiling.tileRows + group);
-      const W loss = processRow(op, tiling, {share.first, share.classes, exists ? share.count : 0}, leads, x + (first + group) * classes,
-                                row, label, gradFactor);
-      if (leads && !op.reduced) op.loss.as<W>()[row] = loss;
-      tileSum += leads ? loss : W(0);
+#pragma unroll 1
+    for (int row = group; row - group < rows; row += kWarp >> tiling.groupShift) {
+      const bool exists = row < rows, leads = exists && runStart == 0;
+      const int32_t label = exists ? op.checked(Integers::load<int64_t>(labels, op.labels.dtype, row), firstRow + row, FaultKind::SoftmaxLabel) : -1;
+      T* own = x + row * classes;
+      const W loss = solveRow<Run>(op, lanes, leads, own, own + runStart, exists ? classes - runStart : 0, firstRow + row, label, gradFactor);
+      if (leads && !op.reduced) op.loss.as<W>()[firstRow + row] = loss;
+      if (leads) tileSum += loss;
     }
     sum += tileSum;
     __syncwarp();
-    if (op.grad) storeTile(op.grad.as<T>() + tile * tiling.tileRows * classes, x, rows * classes, lane);
-    __syncwarp();  // before the tile after next is fetched over this one
+    if (op.grad) storeTile(op.grad.as<T>() + firstRow * classes, x, rows * classes, lane);
+    __syncwarp();  // before the next tile is staged over this one
   }
   if (op.reduced) total.add(op, sum);
 }
 
-template <class T>
-bool launchShortRows(Stream& stream, const SoftmaxFocal& op) {
-  constexpr int kCapacity = kWarp * kPerLane<T>;
-  if (op.classes > std::min(kCapacity, tune("T_SHORT_MAX", 1024))) return false;
-  const int classes = int(op.classes), lanesPerRow = powerOfTwoAtLeast(divideUp(classes, kPerLane<T>), 1, kWarp);
-  const int rowsAtOnce = kWarp / lanesPerRow;
+template <class T, int Run>
+void launchShortRows(Stream& stream, const SoftmaxFocal& op, int groupShift) {
+  const int rowBytes = int(op.classes * sizeof(T)), rowsAtOnce = kWarp >> groupShift, labelBytes = sizeOf(op.labels.dtype);
+  const int mostRounds = std::max(1, std::min(tune("T_SHORT_TILE", kTileBytes) / rowBytes, kMostRows) / rowsAtOnce);
   // A small problem is spread over the warps of one block rather than packed into one tile.
-  const int64_t rounds = std::clamp<int64_t>(divideUp(op.rows, rowsAtOnce * kWarps), 1, kCapacity / (rowsAtOnce * classes));
-  const int tileRows = int(rounds) * rowsAtOnce;
-  // Ideally each row starts `lanesPerRow` elements, or a word, after the one before, modulo the banks.
-  const int spacing = std::max<int>(lanesPerRow, 4 / sizeof(T));
-  const int stagger = classes % 2 && lanesPerRow == 1 ? 0 : (spacing - classes % kBankCycle<T> + kBankCycle<T>) % kBankCycle<T>;
-  const Tiling tiling{lanesPerRow, rowsAtOnce, tileRows, int(divideUp(classes, lanesPerRow)), divideUp(op.rows, tileRows), stagger};
-  const GridTotal total(stream, cappedBlocks(stream, divideUp(tiling.tiles, kWarps), tune("T_SHORT_CAP", 32)));
-  launch(stream, softmaxFocalShortRows<T>, {total.blocks, kWarps * kWarp}, op, tiling, total);
+  const int tileRows = rowsAtOnce * int(std::clamp<int64_t>(divideUp(op.rows, rowsAtOnce * kWarps), 1, mostRounds));
+  const Tiling tiling{groupShift, tileRows, stagedPacks(tileRows * rowBytes), stagedPacks(tileRows * labelBytes), labelBytes, divideUp(op.rows, tileRows)};
+  const GridTotal total(stream, cappedBlocks(stream, divideUp(tiling.tiles, kWarps), tune("T_SHORT_CAP", 64)));
+  launch(stream, softmaxFocalShortRows<T, Run>, {total.blocks, kWarps * kWarp, kWarps * (tiling.logitPacks + tiling.labelPacks) * kPackBytes}, op, tiling, total);
   if (op.reduced) total.finish(stream, static_cast<const FocalProblem&>(op));
-  return true;
+}
+
+// Odd lengths keep the lanes of a group on different banks.
+template <class T, int... Runs>
+bool launchWithShortestRun(Stream& stream, const SoftmaxFocal& op) {
+  constexpr int kLongestRun = std::max({Runs...});
+  if (op.classes > std::min(kWarp * kLongestRun, tune("T_SHORT_MAX", 2000))) return false;
+  // Rows whose length is a multiple of many words start on few banks, so fewer of them are taken at once.
+  const int sharedStarts = int(std::gcd<int64_t>(op.classes * sizeof(T), 128) / 4);
+  int groupShift = 0;
+  while (op.classes > kLongestRun << groupShift || sharedStarts > tune("T_SHORT_CONFLICT", 4) << groupShift) ++groupShift;
+  return ((op.classes <= Runs << groupShift && (launchShortRows<T, Runs>(stream, op, groupShift), true)) || ...);
 }
 
 }  // namespace
 
 bool softmaxFocalByWarps(Stream& stream, const SoftmaxFocal& op) {
   bool launched = false;
-  dispatch(Floats{}, op.logits.dtype, [&](auto tag) { launched = launchShortRows<WS_TYPE(tag)>(stream, op); });
+  dispatch(Floats{}, op.logits.dtype, [&](auto tag) {
+    using T = WS_TYPE(tag);
+    if constexpr (sizeof(T) == 8) launched = launchWithShortestRun<T, 5, 17>(stream, op);
+    else launched = launchWithShortestRun<T, 2, 3, 5, 7, 11, 17, 19, 25, 33>(stream, op);
+  });
   return launched;
 }
 

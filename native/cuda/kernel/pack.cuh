@@ -15,6 +15,13 @@ using RawBits = std::conditional_t<Bytes == 1, uint8_t, std::conditional_t<Bytes
 
 WS_INLINE bool isAligned(const void* pointer, int bytes = kPackBytes) { return reinterpret_cast<uintptr_t>(pointer) % bytes == 0; }
 
+// For a pointer that was itself loaded, which the compiler would otherwise have to treat as possibly shared.
+template <class T>
+WS_DEVICE T* inGlobalMemory(void* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return static_cast<T*>(pointer);
+}
+
 // Kept as whole words, so that nothing touches a load's result, and waits for it, before an element is asked for.
 template <class T, int N = kPackLength<T>>
 struct Pack {
@@ -95,18 +102,24 @@ struct Pack {
     return pack;
   }
 
-  // Without Aligned, a partial or misaligned pack goes element by element, which is slow: see Window.
+  // To global memory. Without Aligned, a partial or misaligned pack goes element by element, which is slow: see Window.
   template <bool Aligned = true>
   WS_DEVICE void store(T* to, int count = N) const {
     if (Aligned || N == 1 ? count > 0 : count == N && isAligned(to, kAccessBytes)) {
 #pragma unroll
-      for (int i = 0; i < kAccesses; ++i) reinterpret_cast<Access*>(to)[i] = written(words + i * kAccessWords);
+      // An intrinsic, since the compiler splits a plain assignment back into words when it sees fit.
+      for (int i = 0; i < kAccesses; ++i) __stwb(reinterpret_cast<Access*>(to) + i, written(words + i * kAccessWords));
     } else if (!Aligned && N > 1) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         if (i < count) to[i] = (*this)[i];
       }
     }
+  }
+
+ WS_DEVICE void storeShared(T* to) const {
+    static_assert(kAccesses == 1);
+    *reinterpret_cast<Access*>(to) = written(words);
   }
 
  private:

@@ -1,0 +1,34 @@
+// Global memory to shared without passing through registers. Before sm_80 the same calls copy synchronously.
+#pragma once
+
+#include <cuda_pipeline.h>
+
+#include "cuda/kernel/pack.cuh"
+
+namespace warpstep::cuda {
+
+WS_DEVICE uint4* dynamicShared() {
+  extern __shared__ uint4 packs[];
+  return packs;
+}
+
+// How many packs of shared memory `startStaging` may need for so many bytes.
+WS_INLINE constexpr int stagedPacks(int64_t bytes) { return int(divideUp(bytes, kPackBytes)) + 1; }
+
+// `threads` threads start to copy the aligned packs that cover the bytes. Returns where the first byte will be.
+WS_DEVICE char* startStaging(uint4* into, const void* from, int bytes, int thread, int threads) {
+  const int lead = int(reinterpret_cast<uintptr_t>(from) % kPackBytes);
+  const char* base = static_cast<const char*>(from) - lead;
+  char* target = reinterpret_cast<char*>(into);
+#pragma unroll 1
+  for (int at = thread * kPackBytes; at < lead + bytes; at += threads * kPackBytes) __pipeline_memcpy_async(target + at, base + at, kPackBytes);
+  return target + lead;
+}
+
+// Waits for this thread's copies; the others' take a barrier as well.
+WS_DEVICE void finishStaging() {
+  __pipeline_commit();
+  __pipeline_wait_prior(0);
+}
+
+}  // namespace warpstep::cuda
