@@ -36,7 +36,8 @@ if (builtElsewhere) {
   compileTypeScript();
 } else {
   if (!dependenciesAreCurrent()) {
-    run('npm', ['install', '--include=dev', '--ignore-scripts', '--no-save', '--no-audit', '--no-fund']);
+    const quietly = ['--no-audit', '--no-fund', '--loglevel=error'];
+    run('npm', ['install', '--include=dev', '--ignore-scripts', '--no-save', ...quietly]);
   }
   compileTypeScript();
   // Either variable tells node-gyp-build to load some other addon than the one in build/.
