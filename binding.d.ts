@@ -104,8 +104,8 @@ export interface Binding {
   wrapPointer(device: DeviceIndex, address: bigint, bytes: number, owner: object): BufferId;
   addressOf(stream: StreamId, count: number, view: Slot): bigint;
   upload(stream: StreamId, count: number, destination: Slot, data: ArrayBufferView): void;
-  download(stream: StreamId, count: number, source: Slot): Promise<ArrayBuffer>;
-  downloadSync(stream: StreamId, count: number, source: Slot): ArrayBuffer;
+  download(this: void, stream: StreamId, count: number, source: Slot): Promise<ArrayBuffer>;
+  downloadSync(this: void, stream: StreamId, count: number, source: Slot): ArrayBuffer;
   transfer(to: StreamId, from: StreamId, count: number, destination: Slot, source: Slot): void;
 
   // Files, written in the order of a CPU stream
@@ -150,7 +150,21 @@ export interface Binding {
   countPositives(stream: StreamId, count: number, classes: number, labels: Slot, out: Slot): void;
 
   // Batch norm. The tables are laid out in native/math/batch_norm.h.
-  batchNormTrainAlone(...all: [...ChannelArguments, x: Slot, ...NormalizerArguments]): void;
+  batchNormForwardAlone(...all: [...ChannelArguments, x: Slot, out: Slot, relu: boolean, ...NormalizerArguments]): void;
+  batchNormBackwardAlone(
+    ...all: [
+      ...ChannelArguments,
+      dy: Slot,
+      x: Slot,
+      relu: boolean,
+      statistics: Slot,
+      corrections: Slot,
+      dx: Slot,
+      weightGrad: OptionalSlot,
+      biasGrad: OptionalSlot,
+      accumulate: boolean,
+    ]
+  ): void;
   batchNormMoments(...all: [...ChannelArguments, x: Slot, moments: Slot]): void;
   batchNormAverage(...all: [...ChannelArguments, x: Slot, centre: OptionalSlot, out: Slot]): void;
   batchNormTrainTogether(
@@ -231,7 +245,7 @@ export interface Binding {
     growthInterval: number,
     skipNonFinite: boolean,
     publishesE5M2: boolean,
-    skipFlag: Slot,
+    flags: Slot,
     abandonIf: OptionalSlot,
     sumOfSquares: OptionalSlot,
   ): void;

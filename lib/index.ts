@@ -50,8 +50,8 @@ export type { ProcessGroupOptions } from './distributed/rendezvous.js';
 
 export type { OptimizerStats } from './training/adam/control.js';
 export { FusedAdam } from './training/adam/fused-adam.js';
-export type { OptimizerOptions, ParameterGroup } from './training/adam/options.js';
-export { ShardedAdam, type ShardedAdamOptions } from './training/adam/sharded-adam.js';
+export type { OptimizerOptions, ParameterGroup, ShardedAdamOptions } from './training/adam/options.js';
+export { ShardedAdam } from './training/adam/sharded-adam.js';
 export { type Checkpoint, load } from './training/checkpoint/load.js';
 export { save } from './training/checkpoint/save.js';
 export type { StateDict } from './training/state-dict.js';

@@ -61,7 +61,8 @@ export const measureCalled = (spec, pace) =>
 
 /** @type {(spec: Spec, pace: Pace) => Promise<Figures>} */
 export const measureFully = (spec, pace) =>
-  withChecked(spec, async ({ bytes, run, capturable = true }) => {
+  withChecked(spec, async ({ bytes, run, capturable = true, warmUpCalls = 0 }) => {
+    if (pace.warmUpMs > 0) for (let i = 0; i < warmUpCalls; i++) run();
     const calledUs = await timeCalls(run, pace);
     return {
       bytes,

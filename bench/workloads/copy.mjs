@@ -40,7 +40,7 @@ export function copy({ shape, permute, from, to, tiny = false, inputOffset, outp
   }
 
   const bytes = tiny ? undefined : view.size * (bytesPerElement(from) + bytesPerElement(to));
-  return { bytes, run, check, held: [source, view, destination] };
+  return { bytes, run, check, warmUpCalls: tiny ? 30_000 : 0, held: [source, view, destination] };
 }
 
 /** @type {(spec: UploadSpec) => import('./index.mjs').Workload} */

@@ -38,5 +38,5 @@ export function example({ shape: [batch] }) {
     );
 
   const dense = [...network.weights, network.bias].flatMap(({ value, grad }) => [value, grad]);
-  return { run, check, held: [optimizer, ...network.norms, ...dense, images, labels, rows] };
+  return { run, check, warmUpCalls: 3000, held: [optimizer, ...network.norms, ...dense, images, labels, rows] };
 }

@@ -16,6 +16,7 @@ import { focal } from './focal.mjs';
  * @property {() => Promise<void>} check Makes a call, and throws if its result is wrong.
  * @property {() => Promise<void>} [checkAfterTiming]
  * @property {number} [bytes] The fewest that a call must move, where the memory bus sets its floor.
+ * @property {number} [warmUpCalls] Where the host sets the pace: enough calls for V8 to have optimised the code.
  * @property {boolean} [capturable] True unless given.
  * @property {{ dispose(): void }[]} held What it needs until it has been measured.
  */

@@ -32,7 +32,8 @@ export function saveCheckpoint(path, network, optimizer, step) {
  */
 export async function loadCheckpoint(path, network, optimizer) {
   const { tensors, metadata } = await ws.load(path);
-  if (!/^\d+$/.test(metadata.step) || valuesOf(network).some(([key]) => !(key in tensors))) throw new Error(`${path} is not a checkpoint of this example`);
+  if (!/^\d+$/.test(metadata.step) || valuesOf(network).some(([key]) => !(key in tensors)))
+    throw new Error(`${path} is not a checkpoint of this example`);
   const { dtype } = network.bias.value;
   if (tensors.bias.dtype !== dtype)
     throw new Error(`${path} holds a ${tensors.bias.dtype} run, and this device trains in ${dtype}`);

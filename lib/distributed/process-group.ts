@@ -1,5 +1,5 @@
 import type { GroupId } from '../../binding.js';
-import { type Launch, launch, resultOf } from '../ops/launch.js';
+import { launch, resultOf } from '../ops/launch.js';
 import { Operands } from '../ops/operands.js';
 import { native } from '../runtime/addon.js';
 import { expectArray, expectChoice, expectNumber, expectOptions, INTEGER, integersIn } from '../runtime/arguments.js';
@@ -12,7 +12,7 @@ import { type DType, DTYPES, NUMBERS } from '../tensor/dtype.js';
 import { overlaps } from '../tensor/overlap.js';
 import { expectShape } from '../tensor/shape.js';
 import type { Tensor } from '../tensor/tensor.js';
-import type { View } from '../tensor/view.js';
+
 import { describeList, fuse, reducedAs } from './buckets.js';
 import { type CollectiveOptions, Communicator, REDUCE_OPS, type ReduceOp } from './communicator.js';
 import { GROUP_OPTIONS, planRendezvous, type ProcessGroupOptions, type Rendezvous } from './rendezvous.js';
@@ -126,8 +126,8 @@ export class ProcessGroup implements AsyncDisposable {
     const views = Array.isArray(x)
       ? [...new Set(expectArray<Tensor>(op, 'x', x).map((tensor, i) => operands.written(`x[${i}]`, tensor, dtypes)))]
       : [operands.written('x', x, dtypes)];
-    launch(operands, (call: Launch) => {
-      const plain = views.map((view: View) => call.output(view, { preserve: true }));
+    launch(operands, (call) => {
+      const plain = views.map((view) => call.output(view, { preserve: true }));
       fuse(op, this.communicator, op, plain, options, call)();
     });
   }

@@ -59,6 +59,7 @@ function expectStates(operands: Operands, states: readonly AdamState[]): AdamEnt
     };
   });
   arrays.expectSeparate();
+  for (const { value, copy } of entries) for (const view of [value, copy]) view?.storage.noteWrite();
   return entries;
 }
 

@@ -59,7 +59,7 @@ function arithmetic(op: string, a: Tensor, b: Scalar, options: Out | undefined):
   const floating = FLOATS.includes(left.dtype);
   const right =
     b instanceof Tensor
-      ? operands.tensor('b', b, b.size !== 1 ? [left.dtype] : floating ? NUMBERS : INTEGERS)
+      ? operands.tensor('b', b, Tensor.viewOf(op, 'b', b).size !== 1 ? [left.dtype] : floating ? NUMBERS : INTEGERS)
       : operands.scalar('b', b, floating ? ANY_NUMBER : INTEGER);
   return run(operands, left, right, options);
 }

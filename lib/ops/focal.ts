@@ -93,7 +93,8 @@ function defineLoss(op: string, kind: 'sigmoid' | 'softmax', withGrad: boolean) 
 
     const reduced = reduction !== 'none';
     const lossShape = reduced ? [] : sigmoid ? scores.shape : targets.shape;
-    const perLoss = !reduced && chosen.gradOutput instanceof Tensor && chosen.gradOutput.size !== 1;
+    const perLoss =
+      !reduced && chosen.gradOutput instanceof Tensor && Tensor.viewOf(op, 'gradOutput', chosen.gradOutput).size !== 1;
     const upstream = perLoss ? operands.tensor('gradOutput', chosen.gradOutput, FLOATS, lossShape) : undefined;
     const gradScale = perLoss ? 1 : operands.scalar('gradOutput', chosen.gradOutput, FINITE, 1);
     const out = operands.optionalWritten('out', chosen.out, [scores.dtype], scores.shape);

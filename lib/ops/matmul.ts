@@ -47,17 +47,39 @@ export function matmul(a: Tensor, b: Tensor, options?: { out?: Tensor; bias?: Te
     const result = given ?? call.allocate(shape, left.dtype);
     if (result.size === 0) return resultOf(chosen.out, result);
     const wide = wideOf(result.dtype);
-    const factor = (view: View) => matrix(call, wide === wideOf(view.dtype) ? view : call.copyOf(view, undefined, wide));
+    const factor = (view: View) =>
+      matrix(call, wide === wideOf(view.dtype) ? view : call.copyOf(view, undefined, wide));
     const [first, second, addend] = [factor(left), factor(right), call.input(bias)];
     const target = call.output(result, { preserve: accumulate });
     // cuBLAS may round a product to 16 bits before it adds to it, so such sums are made here.
     const product = (addend || accumulate) && target.dtype !== wide ? call.allocate(shape, wide) : target;
     const inPlace = accumulate && product === target;
-    if (k > 0) native.matmul(call.stream, m, n, k, slot(first.view), first.transposed, slot(second.view), second.transposed, slot(product), inPlace);
+    if (k > 0)
+      native.matmul(
+        call.stream,
+        m,
+        n,
+        k,
+        slot(first.view),
+        first.transposed,
+        slot(second.view),
+        second.transposed,
+        slot(product),
+        inPlace,
+      );
     else if (!inPlace) fill(op, product, 0);
-    const terms = [addend && broadcast(op, 'bias', addend, shape), accumulate && !inPlace ? target : undefined].filter((term) => term !== undefined);
+    const terms = [addend && broadcast(op, 'bias', addend, shape), accumulate && !inPlace ? target : undefined].filter(
+      (term) => term !== undefined,
+    );
     for (const term of terms) {
-      native.elementwise(call.stream, ADD, slot(term === terms.at(-1) ? target : product), slot(product), slot(term), scalarSlot(0));
+      native.elementwise(
+        call.stream,
+        ADD,
+        slot(term === terms.at(-1) ? target : product),
+        slot(product),
+        slot(term),
+        scalarSlot(0),
+      );
     }
     return resultOf(chosen.out, result);
   });

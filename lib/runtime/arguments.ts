@@ -26,8 +26,8 @@ export function expectOptions<T extends object>(
 }
 
 export function expectArray<T>(op: string, name: string, value: readonly T[]): readonly T[] {
-  if (!(Array.isArray(value) as boolean)) throw unexpected(op, name, 'an array', value);
-  return Array.from(value);
+  if (!Array.isArray(value)) throw unexpected(op, name, 'an array', value);
+  return Array.from<T>(value);
 }
 
 export interface Range {

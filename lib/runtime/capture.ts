@@ -26,6 +26,17 @@ export class Capture {
   }
 }
 
+/** Queues `fn`'s work for real, even during a capture. */
+export function outsideCapture(fn: () => void): void {
+  const capture = Capture.active;
+  Capture.active = undefined;
+  try {
+    fn();
+  } finally {
+    Capture.active = capture;
+  }
+}
+
 export function refuseInCapture(op: string, reason: string): void {
   if (Capture.active) throw invalid(op, `not allowed inside Graph.capture: ${reason}`);
 }

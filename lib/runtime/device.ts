@@ -82,7 +82,7 @@ function choosePreferred(op: string): Place {
 /** The named device, or the default one. */
 export function placeOf(op: string, device: unknown): Place {
   if (device === undefined) return (preferred ??= choosePreferred(op));
-  return device === preferred?.name ? (preferred as Place) : parse(op, 'device', device);
+  return device === preferred?.name ? preferred : parse(op, 'device', device);
 }
 
 /** The usable devices, GPUs first. */

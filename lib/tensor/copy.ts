@@ -9,6 +9,7 @@ import { broadcast } from './reshaping.js';
 import type { Shape } from './shape.js';
 import { allocateView, isPlain, repeatsElements, restride, slot, type View } from './view.js';
 
+/** Every destination that a user names goes through here. */
 export function expectWritable(op: string, name: string, view: View): void {
   if (repeatsElements(view)) {
     throw invalid(
@@ -16,6 +17,7 @@ export function expectWritable(op: string, name: string, view: View): void {
       `expected ${name} to hold each element once, got shape ${show(view.shape)} with strides ${show(view.strides)}`,
     );
   }
+  view.storage.noteWrite();
 }
 
 /** Lends `use` a contiguous temporary. */

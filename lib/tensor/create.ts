@@ -41,8 +41,7 @@ export function fromBytes(bytes: ArrayBufferView, options: TensorOptions & { dty
   const needed = sizeOf(shape) * BYTES[dtype];
   if (bytes.byteLength !== needed)
     throw unexpected(op, 'the length of bytes', `${needed}, for ${dtype} ${show(shape)}`, bytes.byteLength);
-  const array =
-    bytes instanceof DataView ? new Uint8Array(bytes.buffer, bytes.byteOffset, needed) : bytes;
+  const array = bytes instanceof DataView ? new Uint8Array(bytes.buffer, bytes.byteOffset, needed) : bytes;
   return createTensor(op, shape, chosen, dtype, undefined, (view) => {
     upload(op, view, array, dtype);
   });

@@ -1,5 +1,6 @@
 import type { BufferId } from '../../binding.js';
 import { native } from '../runtime/addon.js';
+import { Capture } from '../runtime/capture.js';
 import { CPU, devices, type Place, placeOf } from '../runtime/device.js';
 import { WarpstepError } from '../runtime/errors.js';
 import { Owned } from '../runtime/owned.js';
@@ -7,9 +8,14 @@ import { streamFor } from '../runtime/stream.js';
 
 const MAX_BYTES = 2 ** 56;
 
+/** Told, in stream order, of writes to a storage. `forGood` says that from now on it may be written unannounced. */
+export type WriteWatcher = (forGood: boolean) => void;
+
 /** A native buffer, shared by views. Each holder disposes it once; the last one frees it. */
 export class Storage extends Owned<BufferId> {
   #holders = 1;
+  #watcher: WriteWatcher | undefined;
+  #unwatchable: boolean;
 
   constructor(
     id: BufferId,
@@ -18,6 +24,7 @@ export class Storage extends Owned<BufferId> {
     readonly foreign = false,
   ) {
     super(id);
+    this.#unwatchable = foreign;
   }
 
   static allocate(op: string, place: Place, bytes: number, pinned = false): Storage {
@@ -35,6 +42,27 @@ export class Storage extends Owned<BufferId> {
         error.message = `${op}: ${error.message}`;
       throw error;
     }
+  }
+
+  /** Call it before queuing a write to memory that the user can see. */
+  noteWrite(): void {
+    // A graph repeats its writes, along with what the present watcher queues, but knows of no later one.
+    if (Capture.active) this.#unwatchable = true;
+    this.#watcher?.(false);
+  }
+
+  noteUnannouncedWrites(): void {
+    this.#watcher?.(true);
+    this.#watcher = undefined;
+    this.#unwatchable = true;
+  }
+
+  /** The watcher's own writes are unannounced, so a storage is only ever watched by one. */
+  watchWrites(watcher: WriteWatcher): void {
+    const watchable = !this.#unwatchable;
+    this.noteUnannouncedWrites();
+    if (watchable) this.#watcher = watcher;
+    else watcher(true);
   }
 
   hold(): this {

@@ -103,7 +103,9 @@ export class Tensor implements Disposable {
 
   /** The address of the first element, valid for work queued on the current stream until the tensor is disposed. */
   get pointer(): bigint {
-    return addressOf('pointer', this.#live('pointer'));
+    const view = this.#live('pointer');
+    view.storage.noteUnannouncedWrites();
+    return addressOf('pointer', view);
   }
 
   /** A view with another shape. Throws where it would need a copy. One extent may be -1. */

@@ -142,25 +142,27 @@ export class SyncBatchNorm implements Disposable {
       const tables = [call.input(weight), call.input(bias), mean, variance, batches];
       const normalizer = () =>
         [...tables.map(optionalSlot), this.#eps, this.#momentum, slot(statistics)] as NormalizerArguments;
-      if (!training) {
-        native.batchNormEvaluate(...layout.on(call), ...normalizer());
-        evaluated.add(statistics.storage);
-      } else if (this.#communicator) {
-        const gathered = this.#gatherMoments(call, this.#communicator, layout, input);
-        const { worldSize, failed } = this.#communicator;
-        native.batchNormTrainTogether(...layout.on(call), worldSize, slot(gathered), slot(failed), ...normalizer());
+      if (training && !this.#communicator) {
+        native.batchNormForwardAlone(...layout.on(call), slot(input), slot(output), this.#relu, ...normalizer());
       } else {
-        native.batchNormTrainAlone(...layout.on(call), slot(input), ...normalizer());
+        if (training && this.#communicator) {
+          const gathered = this.#gatherMoments(call, this.#communicator, layout, input);
+          const { worldSize, failed } = this.#communicator;
+          native.batchNormTrainTogether(...layout.on(call), worldSize, slot(gathered), slot(failed), ...normalizer());
+        } else {
+          native.batchNormEvaluate(...layout.on(call), ...normalizer());
+          evaluated.add(statistics.storage);
+        }
+        native.batchNormOutput(
+          ...layout.on(call),
+          slot(input),
+          slot(statistics),
+          true,
+          this.#relu,
+          slot(output),
+          optionalSlot(batches),
+        );
       }
-      native.batchNormOutput(
-        ...layout.on(call),
-        slot(input),
-        slot(statistics),
-        true,
-        this.#relu,
-        slot(output),
-        optionalSlot(batches),
-      );
       return {
         output: Tensor.sharing(output),
         saved: { input: Tensor.sharing(input), statistics: Tensor.sharing(statistics) },
@@ -205,28 +207,16 @@ export class SyncBatchNorm implements Disposable {
       const dx = call.allocate(x.shape, x.dtype, layout.strides);
       const corrections = layout.table(call, CORRECTION_ROWS);
       const communicator = evaluated.has(kept.storage) ? undefined : this.#communicator;
-      communicator?.agree(op, `of ${this.#channels} channels in ${layout.wide}`);
-      native.batchNormGradientSums(
-        ...layout.on(call),
-        slot(dy),
-        slot(x),
-        this.#relu,
-        optionalSlot(weightGrad),
-        optionalSlot(biasGrad),
-        accumulate,
-        slot(statistics),
-        slot(corrections),
-      );
-      communicator?.run(op, 'allReduce', corrections, corrections);
-      native.batchNormInputGradient(
-        ...layout.on(call),
-        slot(dy),
-        slot(x),
-        this.#relu,
-        slot(statistics),
-        slot(corrections),
-        slot(dx),
-      );
+      const inputs = () => [...layout.on(call), slot(dy), slot(x), this.#relu] as const;
+      const parameterGrads = () => [optionalSlot(weightGrad), optionalSlot(biasGrad), accumulate] as const;
+      if (communicator) {
+        communicator.agree(op, `of ${this.#channels} channels in ${layout.wide}`);
+        native.batchNormGradientSums(...inputs(), ...parameterGrads(), slot(statistics), slot(corrections));
+        communicator.run(op, 'allReduce', corrections, corrections);
+        native.batchNormInputGradient(...inputs(), slot(statistics), slot(corrections), slot(dx));
+      } else {
+        native.batchNormBackwardAlone(...inputs(), slot(statistics), slot(corrections), slot(dx), ...parameterGrads());
+      }
       return Tensor.sharing(dx);
     });
   }

@@ -15,7 +15,8 @@ std::unique_ptr<group::Transport> transportFor([[maybe_unused]] Device& device) 
 }
 
 // Returns a promise of what `body` returns on a thread of its own. `after` then runs on the JavaScript thread.
-void promiseOf(Call& call, Group& group, std::function<Notes(group::Session&)> body, std::function<void()> after = [] {}) {
+void promiseOf(
+    Call& call, Group& group, std::function<Notes(group::Session&)> body, std::function<void()> after = [] {}) {
   struct Outcome {
     Notes notes;
     std::optional<Error> failure;
@@ -52,12 +53,15 @@ WS_EXPORT(ncclVersion) {
 
 WS_EXPORT(createGroup) {
   Device& device = call.device();
-  group::Membership membership{int(call.count(1023)), int(call.count(1024)), {call.string(), int(call.count(65535))}, {}, {}};
+  group::Membership membership{
+      int(call.count(1023)), int(call.count(1024)), {call.string(), int(call.count(65535))}, {}, {}};
   const auto [key, keyBytes] = call.bytes();
-  require(keyBytes == membership.key.size() && membership.rank < membership.worldSize, "expected a 32-byte key and a rank in the world");
+  require(keyBytes == membership.key.size() && membership.rank < membership.worldSize,
+          "expected a 32-byte key and a rank in the world");
   std::copy_n(key, keyBytes, membership.key.begin());
   membership.timeout = std::chrono::milliseconds(call.count(int64_t(1) << 40));
-  call.returnsHandle(std::make_shared<Group>(device, std::make_shared<group::Session>(device, membership, transportFor(device))));
+  call.returnsHandle(
+      std::make_shared<Group>(device, std::make_shared<group::Session>(device, membership, transportFor(device))));
 }
 
 WS_EXPORT(groupEndpoint) {
@@ -94,14 +98,22 @@ WS_EXPORT(meet) {
         while (!drained->waitFor(group::kTick) && !session.channel().failure()) continue;
         return session.agree(turn, description, note);
       },
-      [&device = stream.device(), reading = stream.device().faults().beginReading()] { device.throwLateError(reading); });
+      [&device = stream.device(), reading = stream.device().faults().beginReading()] {
+        device.throwLateError(reading);
+      });
 }
 
 WS_EXPORT(collective) {
   Stream& stream = call.stream();
   auto& group = call.object<Group>();
   const int worldSize = group.session().membership().worldSize;
-  Collective op{call.choice(CollectiveKind::Broadcast), call.choice(Reduction::Max), int(call.count(worldSize - 1)), call.count(), {}, {}, nullptr};
+  Collective op{call.choice(CollectiveKind::Broadcast),
+                call.choice(Reduction::Max),
+                int(call.count(worldSize - 1)),
+                call.count(),
+                {},
+                {},
+                nullptr};
   const auto countFor = [&](CollectiveKind whole) { return times(op.count, op.kind == whole ? worldSize : 1); };
   op.send = call.dense(countFor(CollectiveKind::ReduceScatter), op.reduces() ? Reducible::kMask : AnyType::kMask);
   op.receive = call.dense(countFor(CollectiveKind::AllGather), only(op.send.dtype));

@@ -47,7 +47,8 @@ void Graph::finish() {
 }
 
 void Graph::replay(Stream& stream) {
-  if (state_ == State::Closed) throw Error("ERR_DISPOSED", "replay: a process group that the graph uses has been closed");
+  if (state_ == State::Closed)
+    throw Error("ERR_DISPOSED", "replay: a process group that the graph uses has been closed");
   require(state_ == State::Ready, "the graph is still being captured");
   require(&stream.device() == &device() && !stream.capturing(), "a graph replays on a real stream of its own device");
   stream.use(*this);

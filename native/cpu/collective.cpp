@@ -21,12 +21,16 @@ void reduce(Reduction reduction, const Parts& parts, int64_t first, int64_t coun
     Sum result = valueAt(0, i);
     for (size_t rank = 1; rank < parts.size(); ++rank) {
       const Sum value = valueAt(rank, i);
-      if (reduction == Reduction::Sum || reduction == Reduction::Mean) result += value;
-      else if (value != value || (reduction == Reduction::Min ? value < result : value > result)) result = value;
+      if (reduction == Reduction::Sum || reduction == Reduction::Mean)
+        result += value;
+      else if (value != value || (reduction == Reduction::Min ? value < result : value > result))
+        result = value;
     }
     if (reduction == Reduction::Mean) result /= Sum(parts.size());
-    if constexpr (std::is_integral_v<T>) out[i] = T(result);
-    else out[i] = convert<T>(result);
+    if constexpr (std::is_integral_v<T>)
+      out[i] = T(result);
+    else
+      out[i] = convert<T>(result);
   }
 }
 
@@ -39,7 +43,8 @@ class Exchange {
   void run() {
     try {
       const int64_t piece = group::kMaxPayload / sizeOf(op_.send.dtype);
-      const int64_t total = op_.count * (op_.kind == CollectiveKind::ReduceScatter ? session_->membership().worldSize : 1);
+      const int64_t total =
+          op_.count * (op_.kind == CollectiveKind::ReduceScatter ? session_->membership().worldSize : 1);
       for (int64_t first = 0; first < total; first += piece) runPiece(first, std::min(piece, total - first));
     } catch (...) {
       *op_.failed = 1;
@@ -53,10 +58,12 @@ class Exchange {
     const int rank = session_->membership().rank;
     const size_t bytes = count * sizeOf(op_.send.dtype);
     const auto sends = [&](int sender) { return op_.kind != CollectiveKind::Broadcast || sender == op_.root; };
-    const Parts parts = session_->channel().exchange({id_, round_++}, {op_.send.from(first).as<char>(), sends(rank) ? bytes : 0}, std::nullopt);
+    const Parts parts = session_->channel().exchange(
+        {id_, round_++}, {op_.send.from(first).as<char>(), sends(rank) ? bytes : 0}, std::nullopt);
     for (int sender = 0; sender < int(parts.size()); ++sender) {
       if (!sends(sender)) continue;
-      if (parts[sender].size() != bytes) throw Error("ERR_COLLECTIVE_MISMATCH", "rank " + std::to_string(sender) + " sent data of another size");
+      if (parts[sender].size() != bytes)
+        throw Error("ERR_COLLECTIVE_MISMATCH", "rank " + std::to_string(sender) + " sent data of another size");
       const int64_t place = first + (op_.kind == CollectiveKind::AllGather ? sender * op_.count : 0);
       if (!op_.reduces()) memcpy(op_.receive.from(place).data, parts[sender].data(), bytes);
     }

@@ -16,10 +16,10 @@ double computeRow(const SigmoidFocal& op, int64_t row) {
   const W weight = op.weightOf<W>(label), gradFactor = op.gradFactor<W>();
   double total = 0;
   for (int64_t column = 0, index = row * op.classes; column < op.classes; ++column, ++index) {
-    const W x = convert<W>(op.logits.as<T>()[index]);
-    const auto [loss, grad] = label < 0             ? SigmoidTerm<W>{}
-                              : op.gamma.wide == 2 ? op.solveElement<true>(index, x, column == label, weight, gradFactor)
-                                                   : op.solveElement<false>(index, x, column == label, weight, gradFactor);
+    const W x = convert<W>(op.logits.as<T>()[index]), factor = gradFactor * op.upstreamAt<W>(index);
+    const auto [loss, grad] = label < 0            ? SigmoidTerm<W>{}
+                              : op.gamma.wide == 2 ? op.solveElement<true>(x, column == label, weight, factor)
+                                                   : op.solveElement<false>(x, column == label, weight, factor);
     total += loss;
     if (!op.reduced) op.loss.as<W>()[index] = loss;
     if (op.grad) op.grad.as<T>()[index] = convert<T>(grad);

@@ -8,6 +8,8 @@ namespace warpstep::cuda {
 namespace {
 
 constexpr int kChunksPerMeasuringBlock = kBlock / kWarp;
+// Tuned on an H200: few threads, each with all its loads in flight at once.
+constexpr int kUpdateThreads = 128;
 
 template <class T, bool Whole>
 WS_DEVICE float sumSquaresOfPacks(const T* grad, int length, float unscale, int lane) {
@@ -40,12 +42,15 @@ WS_DEVICE double measureChunk(const AdamTensors& tensors, const Scalar& lossScal
   const auto sumAs = [&](auto zero) {
     using T = decltype(zero);
     const T* grad = inGlobalMemory<T>(chunk.entry.grad) + chunk.begin;
-    return chunk.length == kChunkSize && isAligned(grad) ? sumSquaresOfPacks<T, true>(grad, kChunkSize, float(unscale), lane)
-                                                         : sumSquaresOfPacks<T, false>(grad, chunk.length, float(unscale), lane);
+    return chunk.length == kChunkSize && isAligned(grad)
+               ? sumSquaresOfPacks<T, true>(grad, kChunkSize, float(unscale), lane)
+               : sumSquaresOfPacks<T, false>(grad, chunk.length, float(unscale), lane);
   };
   if (!chunk.entry.wide) {
     const DType dtype = chunk.entry.gradType;
-    const float sum = dtype == DType::Float32 ? sumAs(float{}) : dtype == DType::Float16 ? sumAs(Half{}) : sumAs(BFloat16{});
+    const float sum = dtype == DType::Float32   ? sumAs(float{})
+                      : dtype == DType::Float16 ? sumAs(Half{})
+                                                : sumAs(BFloat16{});
     if (__all_sync(kAllLanes, sum < INFINITY)) return sum;
   }
   // In float64, which also tells a sum that overflowed from a square that did.
@@ -58,38 +63,46 @@ struct Measured {
 };
 
 __global__ void __launch_bounds__(kBlock) measureGradients(AdamTensors tensors, Scalar lossScale, double* partials) {
+  awaitEarlierKernels();
   const double sum = reduceBlock(measureChunk(tensors, lossScale));
   if (threadIdx.x == 0) partials[blockIdx.x] = sum;
 }
 
 int64_t measuringBlocks(const AdamTensors& tensors) { return divideUp(tensors.chunkCount, kChunksPerMeasuringBlock); }
 
-__global__ void __launch_bounds__(512) planOptimizerStep(AdamControl control, const double* partials, int64_t count, AdamPlan* plans) {
+__global__ void __launch_bounds__(512)
+    planOptimizerStep(AdamControl control, const double* partials, int64_t count, AdamPlan* plans) {
+  awaitEarlierKernels();
   __shared__ AdamDecision decision;
   const double sumOfSquares = sumPartials(partials, count);
   if (threadIdx.x == 0) decision = control.decide(sumOfSquares);
   __syncthreads();
-  for (int32_t group = threadIdx.x; group < control.groupCount; group += blockDim.x) plans[group] = control.plan(decision, group);
+  for (int32_t group = threadIdx.x; group < control.groupCount; group += blockDim.x)
+    plans[group] = control.plan(decision, group);
 }
 
-__global__ void planSingleStep(AdamRequest request, AdamPlan* plan) { *plan = request.plan(); }
+__global__ void planSingleStep(AdamRequest request, AdamPlan* plan) {
+  awaitEarlierKernels();
+  *plan = request.plan();
+}
 
 // Updates `Unroll` packs of N elements from `first` on, one block apart, that lie before `end`. Returns whether every
 // element was updated.
-template <AdamAction Action, int N, int Unroll, int Threads>
-WS_DEVICE bool updatePacks(const AdamEntry& entry, const AdamPlan& plan, int64_t first, int64_t end) {
+template <AdamAction Action, int N, int Unroll>
+WS_DEVICE bool updatePacks(const AdamEntry& entry, const AdamPlan& plan, bool readsValues, int64_t first, int64_t end) {
   using Floats32 = Pack<float, N>;
-  FloatPack<N> values[Unroll], grads[Unroll];
+  FloatPack<N> values[Unroll] = {}, grads[Unroll];
   Floats32 ms[Unroll], vs[Unroll], masters[Unroll];
-  float *m = inGlobalMemory<float>(entry.m), *v = inGlobalMemory<float>(entry.v), *master = static_cast<float*>(entry.master);
+  float *m = inGlobalMemory<float>(entry.m), *v = inGlobalMemory<float>(entry.v),
+        *master = static_cast<float*>(entry.master);
 #pragma unroll
   for (int i = 0; i < Unroll; ++i) {
-    const int64_t at = first + i * Threads * N;
+    const int64_t at = first + i * kUpdateThreads * N;
     if (at >= end) break;
     ms[i] = Floats32::load(m + at);
     vs[i] = Floats32::load(v + at);
     if (master) masters[i] = Floats32::load(inGlobalMemory<float>(master) + at);
-    values[i] = FloatPack<N>::load(inGlobalMemory<void>(entry.value), entry.valueType, at);
+    if (readsValues) values[i] = FloatPack<N>::load(inGlobalMemory<void>(entry.value), entry.valueType, at);
     grads[i] = FloatPack<N>::load(inGlobalMemory<void>(entry.grad), entry.gradType, at);
   }
   // Read only now, so that the data does not wait for it.
@@ -100,14 +113,14 @@ WS_DEVICE bool updatePacks(const AdamEntry& entry, const AdamPlan& plan, int64_t
   bool all = true;
 #pragma unroll
   for (int i = 0; i < Unroll; ++i) {
-    const int64_t at = first + i * Threads * N;
+    const int64_t at = first + i * kUpdateThreads * N;
     if (at >= end) break;
     float p[N], g[N], newM[N], newV[N];
     values[i].widen(entry.valueType, p);
     grads[i].widen(entry.gradType, g);
 #pragma unroll
     for (int j = 0; j < N; ++j) {
-      if (master) p[j] = reconcile(masters[i][j], p[j], entry.valueType, expectE5M2);
+      if (master) p[j] = readsValues ? reconcile(masters[i][j], p[j], entry.valueType, expectE5M2) : masters[i][j];
       newM[j] = ms[i][j];
       newV[j] = vs[i][j];
       all &= applyAdam(Action, by, DType::Float32, g[j], p[j], newM[j], newV[j]);
@@ -121,46 +134,49 @@ WS_DEVICE bool updatePacks(const AdamEntry& entry, const AdamPlan& plan, int64_t
   return all;
 }
 
-// From the last chunk to the first, since measuring has just left the last gradients in L2.
-template <AdamAction Action, int Threads, int MinBlocks>
-__global__ void __launch_bounds__(Threads, MinBlocks) updateNarrow(AdamTensors tensors, const AdamPlan* plans, bool* overflowed, bool reverse) {
-  constexpr int N = 4, kScalarUnroll = 1024 / Threads;
-  const auto chunk = tensors.chunk(reverse ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+template <AdamAction Action>
+__global__ void __launch_bounds__(kUpdateThreads, 4)
+    updateNarrow(AdamTensors tensors, const AdamPlan* plans, bool* overflowed) {
+  awaitEarlierKernels();
+  constexpr int N = 4, kScalarUnroll = 8;
+  const bool valuesWritten = plans->valuesWritten;
+  const auto chunk = tensors.chunk(blockIdx.x);
   if (chunk.entry.wide) return;
   const AdamPlan& plan = plans[chunk.entry.group];
-  const int64_t packedEnd = chunk.begin + (chunk.entry.aligned ? chunk.length / N * N : 0), end = chunk.begin + chunk.length;
-  bool all = updatePacks<Action, N, kChunkSize / (Threads * N), Threads>(chunk.entry, plan, chunk.begin + threadIdx.x * N, packedEnd);
-  for (int64_t first = packedEnd + threadIdx.x; first < end; first += Threads * kScalarUnroll) {
-    all &= updatePacks<Action, 1, kScalarUnroll, Threads>(chunk.entry, plan, first, end);
+  const bool readsValues = valuesWritten || !chunk.entry.master;
+  const int64_t packedEnd = chunk.begin + (chunk.entry.aligned ? chunk.length / N * N : 0),
+                end = chunk.begin + chunk.length;
+  bool all = updatePacks<Action, N, kChunkSize / (kUpdateThreads * N)>(chunk.entry, plan, readsValues,
+                                                                       chunk.begin + threadIdx.x * N, packedEnd);
+  for (int64_t first = packedEnd + threadIdx.x; first < end; first += kUpdateThreads * kScalarUnroll) {
+    all &= updatePacks<Action, 1, kScalarUnroll>(chunk.entry, plan, readsValues, first, end);
   }
   if (Action == AdamAction::ReversibleStep && !all) overflowed[chunk.entryIndex] = true;
 }
 
-__global__ void __launch_bounds__(kBlock) updateWide(AdamTensors tensors, AdamAction action, const AdamPlan* plans, bool* overflowed) {
+__global__ void __launch_bounds__(kBlock)
+    updateWide(AdamTensors tensors, AdamAction action, const AdamPlan* plans, bool* overflowed) {
+  awaitEarlierKernels();
   const auto chunk = tensors.chunk(blockIdx.x);
   const AdamPlan& plan = plans[chunk.entry.group];
   if (!chunk.entry.wide || plan.skip) return;
   bool all = true;
-  for (int i = threadIdx.x; i < chunk.length; i += kBlock) all &= applyAdamAt<double>(action, plan, chunk.entry, chunk.begin + i);
+  for (int i = threadIdx.x; i < chunk.length; i += kBlock)
+    all &= applyAdamAt<double>(action, plan, chunk.entry, chunk.begin + i);
   if (action == AdamAction::ReversibleStep && !all) overflowed[chunk.entryIndex] = true;
 }
 
 // A launch of its own, so that the mark comes after every ordinary write to the copy.
 __global__ void markOverflows(AdamTensors tensors, AdamRequest request, const bool* overflowed) {
+  awaitEarlierKernels();
   const int32_t index = blockIdx.x * kBlock + threadIdx.x;
   if (index < tensors.entryCount && overflowed[index]) request.markOverflow(tensors.entries[index]);
 }
 
 template <AdamAction Action>
 void update(Stream& stream, const AdamTensors& tensors, const AdamPlan* plans, bool* overflowed = nullptr) {
-  const bool reverse = tune("T_ADAM_REV", 1);
-  const int variant = Action == AdamAction::Step ? tune("T_ADAM", 0) : 0;
-  if (tensors.anyNarrow && variant == 0) launch(stream, updateNarrow<Action, 256, 3>, {tensors.chunkCount, 256}, tensors, plans, overflowed, reverse);
-  if constexpr (Action == AdamAction::Step) {
-    if (variant == 1) launch(stream, updateNarrow<Action, 128, 3>, {tensors.chunkCount, 128}, tensors, plans, overflowed, reverse);
-    if (variant == 2) launch(stream, updateNarrow<Action, 256, 2>, {tensors.chunkCount, 256}, tensors, plans, overflowed, reverse);
-    if (variant == 3) launch(stream, updateNarrow<Action, 128, 4>, {tensors.chunkCount, 128}, tensors, plans, overflowed, reverse);
-  }
+  if (tensors.anyNarrow)
+    launch(stream, updateNarrow<Action>, {tensors.chunkCount, kUpdateThreads}, tensors, plans, overflowed);
   if (tensors.anyWide) launch(stream, updateWide, {tensors.chunkCount}, tensors, Action, plans, overflowed);
 }
 
@@ -190,7 +206,8 @@ void AdamOptimizerStep::runOnCuda(cuda::Stream& stream) const {
   const auto [plans, partials] = plansAnd<double>(stream, control.groupCount, blocks);
   launch(stream, measureGradients, {blocks}, tensors, Scalar{control.lossScale}, partials);
   const int threads = std::min(512, threadsToSum(std::max<int64_t>(blocks, control.groupCount)));
-  launch(stream, planOptimizerStep, {1, threads}, control, measured ? measured : partials, measured ? int64_t(1) : blocks, plans);
+  launch(stream, planOptimizerStep, {1, threads}, control, measured ? measured : partials,
+         measured ? int64_t(1) : blocks, plans);
   update<AdamAction::Step>(stream, tensors, plans);
 }
 

@@ -13,12 +13,13 @@ constexpr seconds kShortestTimeToConnect{120};
 constexpr seconds kWaitForCallInProgress{2};
 
 __global__ void noteFinished(group::Signals* signals, int32_t* failed) {
+  awaitEarlierKernels();
   if (*static_cast<volatile int32_t*>(&signals->aborted)) *failed = 1;
   atomicAdd(reinterpret_cast<unsigned long long*>(&signals->finished), 1);
 }
 
 int ncclTypeOf(DType dtype) {
-  constexpr DType kByCode[] = {DType::Int8,  DType::UInt8,   DType::Int32,   DType(kDTypeCount), DType::Int64,
+  constexpr DType kByCode[] = {DType::Int8,        DType::UInt8,   DType::Int32,   DType(kDTypeCount), DType::Int64,
                                DType(kDTypeCount), DType::Float16, DType::Float32, DType::Float64,     DType::BFloat16};
   return int(std::find(std::begin(kByCode), std::end(kByCode), dtype) - kByCode);
 }
@@ -42,7 +43,8 @@ class NcclTransport final : public group::Transport {
     const auto& membership = session.membership();
     // Connecting now leaves no later call that could wait for a peer. A job that meets on loopback stays there.
     setenv("NCCL_RUNTIME_CONNECT", "0", 0);
-    if (membership.hub.address.rfind("127.", 0) == 0 || membership.hub.address == "::1") setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    if (membership.hub.address.rfind("127.", 0) == 0 || membership.hub.address == "::1")
+      setenv("NCCL_SOCKET_IFNAME", "lo", 0);
     activate(device_);
     nccl_ = &Nccl::load(libraryPath);
     Nccl::UniqueId id{};
@@ -50,7 +52,8 @@ class NcclTransport final : public group::Transport {
     const auto patience = std::max<group::milliseconds>(membership.timeout, kShortestTimeToConnect);
     session.agree(session.takeTurn(), "NCCL's start", {id.bytes, sizeof id}, patience)[0].copy(id.bytes, sizeof id);
     Nccl::Config config;
-    call(session, patience, [&] { return nccl_->commInitRankConfig(&communicator_, membership.worldSize, id, membership.rank, &config); });
+    call(session, patience,
+         [&] { return nccl_->commInitRankConfig(&communicator_, membership.worldSize, id, membership.rank, &config); });
     // Loading a kernel for its first launch can wait for the device, which a collective may then be holding.
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, noteFinished));
@@ -65,8 +68,10 @@ class NcclTransport final : public group::Transport {
       call(session, std::max<group::milliseconds>(session.membership().timeout, kShortestTimeToConnect), [&] {
         require(communicator_ != nullptr, "the group is not connected");
         const auto [send, receive, queue] = std::tuple(op.send.data, op.receive.data, stream.handle());
-        if (op.kind == CollectiveKind::AllGather) return nccl_->allGather(send, receive, count, type, communicator_, queue);
-        if (op.kind == CollectiveKind::Broadcast) return nccl_->broadcast(send, receive, count, type, op.root, communicator_, queue);
+        if (op.kind == CollectiveKind::AllGather)
+          return nccl_->allGather(send, receive, count, type, communicator_, queue);
+        if (op.kind == CollectiveKind::Broadcast)
+          return nccl_->broadcast(send, receive, count, type, op.root, communicator_, queue);
         const auto reduce = op.kind == CollectiveKind::AllReduce ? nccl_->allReduce : nccl_->reduceScatter;
         return reduce(send, receive, count, type, reduction, communicator_, queue);
       });
@@ -116,11 +121,14 @@ class NcclTransport final : public group::Transport {
       const auto waited = group::Clock::now() - began;
       if (waited > group::milliseconds(5)) std::this_thread::sleep_for(group::milliseconds(1));
       if (waited > kWaitForCallInProgress) session.channel().failIfAnyLeft();
-      if (waited > patience) throw Error("ERR_TIMEOUT", "NCCL did not return within " + std::to_string(patience.count()) + " ms");
+      if (waited > patience)
+        throw Error("ERR_TIMEOUT", "NCCL did not return within " + std::to_string(patience.count()) + " ms");
       if (const auto failure = session.channel().failure()) throw *failure;
       const std::lock_guard lock(mutex_);
-      if (!started) status = start();
-      else if (communicator_) expect(nccl_->commGetAsyncError(communicator_, &status));
+      if (!started)
+        status = start();
+      else if (communicator_)
+        expect(nccl_->commGetAsyncError(communicator_, &status));
     }
     expect(status);
   }
@@ -134,7 +142,9 @@ class NcclTransport final : public group::Transport {
 
 }  // namespace
 
-std::unique_ptr<group::Transport> createTransport(warpstep::Device& device) { return std::make_unique<NcclTransport>(device.index()); }
+std::unique_ptr<group::Transport> createTransport(warpstep::Device& device) {
+  return std::make_unique<NcclTransport>(device.index());
+}
 
 int ncclVersion(const std::string& path) {
   int version = 0;

@@ -20,13 +20,15 @@ struct ArithmeticMap {
   };
   template <bool Aligned>
   WS_DEVICE Inputs load(int64_t first, int count) const {
-    return {Pack<T>::template load<Aligned>(a + first, count), Pack<T>::template load<Aligned>(b + first, b ? count : 0)};
+    return {Pack<T>::template load<Aligned>(a + first, count),
+            Pack<T>::template load<Aligned>(b + first, b ? count : 0)};
   }
   WS_DEVICE Pack<T> operator()(const Inputs& in) const {
     const float constant = scalar.get<float>();
     float results[kLength];
 #pragma unroll
-    for (int i = 0; i < kLength; ++i) results[i] = applyArithmetic(kind, convert<float>(in.a[i]), b ? convert<float>(in.b[i]) : constant);
+    for (int i = 0; i < kLength; ++i)
+      results[i] = applyArithmetic(kind, convert<float>(in.a[i]), b ? convert<float>(in.b[i]) : constant);
     return Pack<T>::of(results);
   }
 };
@@ -49,12 +51,15 @@ struct ArithmeticAny {
 void warpstep::Elementwise::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
   const Layout<3> layout({&out, &a, b ? &b : &a});
-  const bool contiguous = layout.rank == 1 && layout.strides[0][0] == 1 && layout.strides[1][0] == 1 && layout.strides[2][0] == 1;
+  const bool contiguous =
+      layout.rank == 1 && layout.strides[0][0] == 1 && layout.strides[1][0] == 1 && layout.strides[2][0] == 1;
   if (contiguous && out.dtype == a.dtype && (!b || b.dtype == a.dtype) && PackedFloats::has(a.dtype)) {
     return dispatch(PackedFloats{}, a.dtype, [&](auto tag) {
       using T = WS_TYPE(tag);
-      mapContiguous(stream, ArithmeticMap<T>{out.as<T>(), a.as<T>(), b.as<T>(), scalar, kind}, layout.size, isAligned(a.data) && isAligned(b.data));
+      mapContiguous(stream, ArithmeticMap<T>{out.as<T>(), a.as<T>(), b.as<T>(), scalar, kind}, layout.size,
+                    isAligned(a.data) && isAligned(b.data));
     });
   }
-  withComputeType([&](auto zero) { forEachElement(stream, layout, ArithmeticAny<decltype(zero)>{out, a, b, scalar, kind}); });
+  withComputeType(
+      [&](auto zero) { forEachElement(stream, layout, ArithmeticAny<decltype(zero)>{out, a, b, scalar, kind}); });
 }

@@ -48,6 +48,7 @@ WS_DEVICE void castFloats(Dense to, Dense from, int begin, int end) {
 }
 
 __global__ void __launch_bounds__(kThreads) copyChunks(CopyList op) {
+  awaitEarlierKernels();
   constexpr int N = 4;
   const auto chunk = op.table.chunk(blockIdx.x);
   if (op.skipped()) return;
@@ -63,6 +64,7 @@ __global__ void __launch_bounds__(kThreads) copyChunks(CopyList op) {
 }
 
 __global__ void __launch_bounds__(kThreads) zeroChunks(ZeroList op) {
+  awaitEarlierKernels();
   const auto chunk = op.table.chunk(blockIdx.x);
   const Dense start = chunk.entry.tensor.from(chunk.begin);
   copyBytes(start.as<uint8_t>(), nullptr, chunk.length * sizeOf(start.dtype));
@@ -72,13 +74,17 @@ __global__ void __launch_bounds__(kThreads) zeroChunks(ZeroList op) {
 WS_DEVICE bool packsAreFinite(Dense start, int length, int lane) {
   constexpr int kUnroll = 4;
   const DType dtype = start.dtype;
-  const uint32_t exponents = dtype == DType::Float32 ? 0x7f800000 : dtype == DType::Float16 ? 0x7c007c00 : dtype == DType::BFloat16 ? 0x7f807f80 : 0x7c7c7c7c;
+  const uint32_t exponents = dtype == DType::Float32    ? 0x7f800000
+                             : dtype == DType::Float16  ? 0x7c007c00
+                             : dtype == DType::BFloat16 ? 0x7f807f80
+                                                        : 0x7c7c7c7c;
   const uint32_t lowestBits = exponents & ~(exponents << 1), signs = exponents + lowestBits;
   uint32_t carries = 0;
   for (int base = lane; base < length * sizeOf(dtype) / kPackBytes; base += kUnroll * kWarp) {
     Bytes packs[kUnroll];
 #pragma unroll
-    for (int i = 0; i < kUnroll; ++i) packs[i] = Bytes::load<false>(start.as<uint8_t>() + (base + i * kWarp) * kPackBytes);
+    for (int i = 0; i < kUnroll; ++i)
+      packs[i] = Bytes::load<false>(start.as<uint8_t>() + (base + i * kWarp) * kPackBytes);
 #pragma unroll
     for (const Bytes& pack : packs) {
 #pragma unroll
@@ -90,12 +96,14 @@ WS_DEVICE bool packsAreFinite(Dense start, int length, int lane) {
 
 // A warp for each chunk.
 __global__ void __launch_bounds__(kBlock) checkChunks(CheckFinite op) {
+  awaitEarlierKernels();
   const int32_t index = blockIdx.x * (kBlock / kWarp) + threadIdx.x / kWarp;
   if (index >= op.table.chunkCount) return;
   const int lane = threadIdx.x % kWarp;
   const auto chunk = op.table.chunk(index);
   const bool packed = op.stride == 1 && chunk.length == kChunkSize && chunk.entry.tensor.dtype != DType::Float64;
-  if (!(packed ? packsAreFinite(chunk.entry.tensor.from(chunk.begin), kChunkSize, lane) : op.allFinite(chunk, lane, kWarp))) {
+  if (!(packed ? packsAreFinite(chunk.entry.tensor.from(chunk.begin), kChunkSize, lane)
+               : op.allFinite(chunk, lane, kWarp))) {
     *op.flag.as<int32_t>() = 1;
   }
 }
@@ -105,9 +113,13 @@ __global__ void __launch_bounds__(kBlock) checkChunks(CheckFinite op) {
 
 namespace warpstep {
 
-void CopyList::runOnCuda(cuda::Stream& stream) const { cuda::launch(stream, cuda::copyChunks, {table.chunkCount, cuda::kThreads}, *this); }
+void CopyList::runOnCuda(cuda::Stream& stream) const {
+  cuda::launch(stream, cuda::copyChunks, {table.chunkCount, cuda::kThreads}, *this);
+}
 
-void ZeroList::runOnCuda(cuda::Stream& stream) const { cuda::launch(stream, cuda::zeroChunks, {table.chunkCount, cuda::kThreads}, *this); }
+void ZeroList::runOnCuda(cuda::Stream& stream) const {
+  cuda::launch(stream, cuda::zeroChunks, {table.chunkCount, cuda::kThreads}, *this);
+}
 
 void CheckFinite::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;

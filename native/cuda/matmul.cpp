@@ -1,108 +1,121 @@
-// cuBLAS, loaded on first use. The few declarations below are the same in versions 12 and 13, so the build needs
-// neither its headers nor the library.
+// cuBLAS is column-major, where the same memory reads as outᵀ = bᵀ aᵀ. Describing a product and choosing its algorithm
+// cost more than launching it, so both are done once for each kind.
 #include "core/ops/matmul.h"
 
-#include <library_types.h>
+#include <algorithm>
+#include <array>
+#include <map>
 
-#include "core/library.h"
+#include "cuda/runtime/blas.h"
 #include "cuda/runtime/stream.h"
 
 namespace warpstep {
 namespace cuda {
 namespace {
 
-constexpr int kSuccess = 0, kAllocationFailed = 3;
-constexpr int kCompute32F = 68, kCompute64F = 70, kDefaultAlgorithm = -1;
-constexpr int kDisallowReducedPrecisionReduction = 16;
-constexpr int64_t kWorkspaceBytes = 32 << 20;
+constexpr uint64_t kMostWorkspaceBytes = 32 << 20;
+constexpr size_t kMostPlans = 1024;
 
-struct Blas {
-  int (*create)(void**);
-  int (*destroy)(void*);
-  int (*getProperty)(libraryPropertyType, int*);
-  const char* (*statusName)(int);
-  int (*setMathMode)(void*, int);
-  int (*setStream)(void*, cudaStream_t);
-  int (*setWorkspace)(void*, void*, size_t);
-  int (*gemm)(void*, int transposeA, int transposeB, int m, int n, int k, const void* alpha, const void* a, cudaDataType,
-              int aStride, const void* b, cudaDataType, int bStride, const void* beta, void* c, cudaDataType, int cStride,
-              int computeType, int algorithm);
+using Owned = std::unique_ptr<void, Blas::Destroy*>;
 
-  Blas() {
-    // cuBLAS 13 does not run on an older driver; cuBLAS 12 runs on any.
-    int driver = 0;
-    cudaDriverGetVersion(&driver);
-    std::vector<std::string> names;
-    for (const std::string folder : {"", "/usr/local/cuda/lib64/"}) {
-      if (driver == 0 || driver >= 13000) names.push_back(folder + "libcublas.so.13");
-      names.push_back(folder + "libcublas.so.12");
-    }
-    const Library library("cuBLAS, which matmul needs on a GPU,", "WARPSTEP_CUBLAS", names,
-                          "Install libcublas 12 or 13 (NVIDIA's libcublas-12-9 package, or conda-forge's libcublas)");
-    library.bind(create, "cublasCreate_v2");
-    library.bind(destroy, "cublasDestroy_v2");
-    library.bind(getProperty, "cublasGetProperty");
-    library.bind(statusName, "cublasGetStatusName");
-    library.bind(setMathMode, "cublasSetMathMode");
-    library.bind(setStream, "cublasSetStream_v2");
-    library.bind(setWorkspace, "cublasSetWorkspace_v2");
-    library.bind(gemm, "cublasGemmEx");
-  }
+template <class Create, class... Arguments>
+Owned make(Create* create, Blas::Destroy* destroy, Arguments... arguments) {
+  void* made = nullptr;
+  Blas::load().check(create(&made, arguments...));
+  return {made, destroy};
+}
 
-  void check(int status) const {
-    if (status == kSuccess) return;
-    throw Error(status == kAllocationFailed ? "ERR_OUT_OF_MEMORY" : "ERR_CUDA", std::string("matmul: ") + statusName(status));
+cudaDataType typeOf(DType dtype) {
+  if (dtype == DType::Float64) return CUDA_R_64F;
+  return dtype == DType::Float32 ? CUDA_R_32F : dtype == DType::Float16 ? CUDA_R_16F : CUDA_R_16BF;
+}
+
+// No more than 16, so that the algorithm, and with it the rounding, does not depend on where an allocation lands.
+uint32_t alignmentOf(Dense matrix) { return 1u << __builtin_ctzl(reinterpret_cast<uintptr_t>(matrix.data) | 16); }
+
+Owned layoutOf(const Blas& blas, const Matrix& matrix, int64_t rows, int64_t columns) {
+  if (matrix.transposed) std::swap(rows, columns);
+  return make(blas.createLayout, blas.destroyLayout, typeOf(matrix.dtype), columns, rows, columns);
+}
+
+struct Plan {
+  Owned operation, first, second, result;
+  Blas::Choice choice{};
+
+  Plan(const Blas& blas, void* handle, const Matmul& op)
+      : operation(make(blas.createOperation, blas.destroyOperation,
+                       op.a.dtype == DType::Float64 ? Blas::kCompute64F : Blas::kCompute32F,
+                       typeOf(wideOf(op.a.dtype)))),
+        first(layoutOf(blas, op.b, op.k, op.n)),
+        second(layoutOf(blas, op.a, op.m, op.k)),
+        result(layoutOf(blas, {op.out, false}, op.m, op.n)) {
+    const auto set = [&](Blas::SetAttribute* setter, const Owned& target, int attribute, auto value) {
+      blas.check(setter(target.get(), attribute, &value, sizeof value));
+    };
+    set(blas.setOperation, operation, Blas::kTransposeA, int32_t(op.b.transposed));
+    set(blas.setOperation, operation, Blas::kTransposeB, int32_t(op.a.transposed));
+    const Owned preference = make(blas.createPreference, blas.destroyPreference);
+    set(blas.setPreference, preference, Blas::kMaxWorkspaceBytes, kMostWorkspaceBytes);
+    // The other schemes add partial sums in the output's precision.
+    set(blas.setPreference, preference, Blas::kReductionSchemes, Blas::kReduceInComputeType);
+    set(blas.setPreference, preference, Blas::kAlignmentA, alignmentOf(op.b));
+    set(blas.setPreference, preference, Blas::kAlignmentB, alignmentOf(op.a));
+    set(blas.setPreference, preference, Blas::kAlignmentC, alignmentOf(op.out));
+    set(blas.setPreference, preference, Blas::kAlignmentD, alignmentOf(op.out));
+    int found = 0;
+    blas.check(blas.choose(handle, operation.get(), first.get(), second.get(), result.get(), result.get(),
+                           preference.get(), 1, &choice, &found));
+    if (found == 0) throw Error("ERR_CUDA", "matmul: cuBLAS has no algorithm for these dtypes and sizes on this GPU");
   }
 };
 
-const Blas& blas() {
-  static const Blas loaded;
-  return loaded;
-}
+class Planner {
+ public:
+  const Blas& blas = Blas::load();
+  const Owned handle = make(blas.create, blas.destroy);
 
-void* handleFor(Device& device) {
-  if (!device.blas) {
-    void* handle = nullptr;
-    blas().check(blas().create(&handle));
-    device.blas = {handle, blas().destroy};
-    blas().check(blas().setMathMode(handle, kDisallowReducedPrecisionReduction));
+  const Plan& planFor(const Matmul& op) {
+    const Kind kind{op.m,
+                    op.n,
+                    op.k,
+                    int(op.a.dtype),
+                    int(op.out.dtype),
+                    op.a.transposed,
+                    op.b.transposed,
+                    alignmentOf(op.a),
+                    alignmentOf(op.b),
+                    alignmentOf(op.out)};
+    if (plans_.size() > kMostPlans) plans_.clear();
+    return plans_.try_emplace(kind, blas, handle.get(), op).first->second;
   }
-  return device.blas.get();
-}
 
-cudaDataType typeOf(Dense matrix) {
-  if (matrix.dtype == DType::Float64) return CUDA_R_64F;
-  return matrix.dtype == DType::Float32 ? CUDA_R_32F : matrix.dtype == DType::Float16 ? CUDA_R_16F : CUDA_R_16BF;
-}
+ private:
+  using Kind = std::array<int64_t, 10>;
+  std::map<Kind, Plan> plans_;
+};
 
 }  // namespace
 
-int blasVersion() {
-  int version = 0;
-  for (const auto part : {MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL}) {
-    int value = 0;
-    blas().check(blas().getProperty(part, &value));
-    version = version * 100 + value;
-  }
-  return version;
-}
+int blasVersion() { return int(Blas::load().getVersion()); }
 
 }  // namespace cuda
 
 void Matmul::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
-  void* handle = handleFor(stream.gpu());
-  // Setting the stream resets the workspace. One of our own keeps cuBLAS from allocating inside a graph.
-  blas().check(blas().setStream(handle, stream.handle()));
-  blas().check(blas().setWorkspace(handle, stream.scratch<char>(kWorkspaceBytes), kWorkspaceBytes));
-  const bool wide = a.dtype == DType::Float64;
+  auto& state = stream.gpu().blas;
+  if (!state) state = std::make_shared<Planner>();
+  auto& planner = *static_cast<Planner*>(state.get());
+  const Plan& plan = planner.planFor(*this);
   const double doubles[] = {1, accumulate ? 1.0 : 0.0};
   const float floats[] = {1, accumulate ? 1.f : 0.f};
-  const auto factor = [&](int i) { return wide ? static_cast<const void*>(doubles + i) : floats + i; };
-  // cuBLAS is column-major, where the same memory reads as outᵀ = bᵀ aᵀ.
-  blas().check(blas().gemm(handle, b.transposed, a.transposed, int(n), int(m), int(k), factor(0), b.data, typeOf(b),
-                           int(b.transposed ? k : n), a.data, typeOf(a), int(a.transposed ? m : k), factor(1), out.data,
-                           typeOf(out), int(n), wide ? kCompute64F : kCompute32F, kDefaultAlgorithm));
+  const auto factor = [&](int i) {
+    return a.dtype == DType::Float64 ? static_cast<const void*>(doubles + i) : floats + i;
+  };
+  const size_t workspaceBytes = plan.choice.workspaceBytes;
+  planner.blas.check(planner.blas.multiply(planner.handle.get(), plan.operation.get(), factor(0), b.data,
+                                           plan.first.get(), a.data, plan.second.get(), factor(1), out.data,
+                                           plan.result.get(), out.data, plan.result.get(), plan.choice.algorithm,
+                                           stream.scratch<char>(workspaceBytes), workspaceBytes, stream.handle()));
 }
 
 }  // namespace warpstep

@@ -6,6 +6,7 @@ namespace warpstep::cuda {
 namespace {
 
 __global__ void fillNormal(RandomNormal op) {
+  awaitEarlierKernels();
   const int64_t index = int64_t(blockIdx.x) * kBlock + threadIdx.x;
   if (index < op.count) Floats::store(op.out.data, op.out.dtype, index, op.deviation * normalAt(op.seed, index));
 }

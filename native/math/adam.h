@@ -48,6 +48,8 @@ struct AdamCoefficients {
 struct alignas(16) AdamPlan {
   AdamCoefficients<float> narrow;
   bool skip;
+  // Someone else may have written 16-bit values since the last step. If not, their masters stand and they are not read.
+  bool valuesWritten;
   // The last step published 16-bit values rounded to e5m2, so finding such a value is no sign of a user's write.
   bool expectE5M2;
   AdamCoefficients<double> wide;
@@ -64,8 +66,13 @@ struct alignas(16) AdamPlan {
 // 1 - β^step, without the cancellation of taking the power first.
 WS_INLINE double biasCorrection(double beta, double step) { return -expm1(step * log(beta)); }
 
-WS_INLINE AdamPlan planAdam(AdamRule rule, AdamSettings settings, double step, double gradFactor, bool skip,
-                            bool expectE5M2) {
+struct AdamDecision {
+  double step, gradFactor;
+  bool skip, valuesWritten, expectE5M2;
+};
+
+WS_INLINE AdamPlan planAdam(AdamRule rule, AdamSettings settings, AdamDecision decision) {
+  const double step = decision.step;
   const double c1 = rule.biasCorrection ? biasCorrection(settings.beta1, step) : 1;
   const double rootC2 = rule.biasCorrection ? sqrt(biasCorrection(settings.beta2, step)) : 1;
   const bool apex = rule.variant == AdamVariant::Apex || rule.variant == AdamVariant::ApexEpsInsideSqrt;
@@ -73,7 +80,7 @@ WS_INLINE AdamPlan planAdam(AdamRule rule, AdamSettings settings, double step, d
   const double stepSize = settings.lr * (apex ? rootC2 : 1) / c1;
   const auto coefficients = [&](auto zero) {
     using W = decltype(zero);
-    return AdamCoefficients<W>{W(gradFactor),
+    return AdamCoefficients<W>{W(decision.gradFactor),
                                W(coupled ? settings.weightDecay : 0),
                                W(settings.beta1),
                                W(1 - settings.beta1),
@@ -85,7 +92,7 @@ WS_INLINE AdamPlan planAdam(AdamRule rule, AdamSettings settings, double step, d
                                W(apex ? 1 : 1 / rootC2),
                                W(inside ? 0 : settings.eps)};
   };
-  return {coefficients(0.f), skip, expectE5M2, coefficients(0.0)};
+  return {coefficients(0.f), decision.skip, decision.valuesWritten, decision.expectE5M2, coefficients(0.0)};
 }
 
 using AdamCopies = TypeList<Half, BFloat16, E5M2, float, double>;
@@ -131,7 +138,10 @@ WS_INLINE bool applyAdam(AdamAction action, const AdamCoefficients<W>& by, DType
 template <class W>
 WS_INLINE bool applyAdamAt(AdamAction action, const AdamPlan& plan, const AdamEntry& entry, int64_t i) {
   W p = Floats::load<W>(entry.value, entry.valueType, i);
-  if (entry.master) p = reconcile(static_cast<float*>(entry.master)[i], float(p), entry.valueType, plan.expectE5M2);
+  if (entry.master) {
+    const float master = static_cast<float*>(entry.master)[i];
+    p = plan.valuesWritten ? reconcile(master, float(p), entry.valueType, plan.expectE5M2) : master;
+  }
   W m = WideFloats::load<W>(entry.m, entry.stateType, i), v = WideFloats::load<W>(entry.v, entry.stateType, i);
   const W grad = Floats::load<W>(entry.grad, entry.gradType, i);
   const bool applied = applyAdam(action, plan.coefficients<W>(), entry.stateType, grad, p, m, v);

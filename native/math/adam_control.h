@@ -11,9 +11,11 @@ struct AdamCounters {
   double steps, skippedSteps, skipsInARow, stepsSinceRescale, publishedE5M2, gradNorm;
 };
 
-struct AdamDecision {
-  double step, gradFactor;
-  bool skip, expectE5M2;
+// An int32 tensor, in the order of lib/training/adam/control.ts.
+struct AdamFlags {
+  int32_t skipped;
+  // Set by whatever writes a 16-bit value; the second, for good, where writes cannot be seen.
+  int32_t valuesWritten, valuesUnwatched;
 };
 
 struct AdamControl {
@@ -25,7 +27,7 @@ struct AdamControl {
   double maxGradNorm;      // infinite for no clipping
   int64_t growthInterval;  // 0 for a fixed loss scale
   bool skipNonFinite, publishesE5M2;
-  int32_t* skipFlag;
+  AdamFlags* flags;
   // Optional; set if a collective failed, so that the gradients mean nothing.
   const int32_t* abandoned;
   FaultSink faults;
@@ -40,8 +42,8 @@ struct AdamControl {
   // Advances the counters and the loss scale. `sumOfSquares` is of the unscaled gradients, if needsNorm().
   WS_INLINE AdamDecision decide(double sumOfSquares) const {
     if (abandoned && *abandoned) {
-      *skipFlag = 1;
-      return {1, 0, true, false};
+      flags->skipped = 1;
+      return {1, 0, true, false, false};
     }
     AdamCounters now = *counters;
     const double oldScale = scale(), norm = sqrt(sumOfSquares);
@@ -67,12 +69,14 @@ struct AdamControl {
       if (next >= kSmallestScale && next <= kLargestScale) WideFloats::store(lossScale.data, lossScale.dtype, 0, next);
     }
     *counters = now;
-    *skipFlag = skip;
-    return {now.steps, (maxGradNorm < INFINITY && !(clip >= 1) ? clip : 1) / oldScale, skip, expectE5M2};
+    const bool valuesWritten = flags->valuesWritten || flags->valuesUnwatched;
+    flags->skipped = skip;
+    if (!skip) flags->valuesWritten = 0;
+    return {now.steps, (maxGradNorm < INFINITY && !(clip >= 1) ? clip : 1) / oldScale, skip, valuesWritten, expectE5M2};
   }
 
   WS_INLINE AdamPlan plan(AdamDecision decision, int32_t group) const {
-    return planAdam(rule, groups[group], decision.step, decision.gradFactor, decision.skip, decision.expectE5M2);
+    return planAdam(rule, groups[group], decision);
   }
 };
 
@@ -96,7 +100,7 @@ struct AdamRequest {
     }
     AdamSettings now = settings;
     now.lr = lr.get<double>();
-    return planAdam(rule, now, count, 1 / gradScale.get<double>(), skip, false);
+    return planAdam(rule, now, {count, 1 / gradScale.get<double>(), skip, true, false});
   }
 
   // For an entry in which a reversible step left an element alone.

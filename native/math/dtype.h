@@ -24,8 +24,9 @@ constexpr int kDTypeCount = 12;
 
 #define WS_EACH_DTYPE(X)                                                                                     \
   X(Float64, double)                                                                                         \
-  X(Float32, float) X(Float16, Half) X(BFloat16, BFloat16) X(E5M2, E5M2) X(Int64, int64_t) X(Int32, int32_t) \
-      X(Int16, int16_t) X(Int8, int8_t) X(UInt8, uint8_t) X(Bool, Bool) X(Complex64, Complex64)
+  X(Float32, float)                                                                                          \
+  X(Float16, Half) X(BFloat16, BFloat16) X(E5M2, E5M2) X(Int64, int64_t) X(Int32, int32_t) X(Int16, int16_t) \
+      X(Int8, int8_t) X(UInt8, uint8_t) X(Bool, Bool) X(Complex64, Complex64)
 
 template <class T>
 WS_INLINE constexpr DType dtypeOf() {

@@ -23,7 +23,11 @@ WS_INLINE float exp(float x) {
   return result;
 }
 // Accurate in absolute terms only, so not for x near 1.
-WS_INLINE float log(float x) { return __logf(x); }
+WS_INLINE float log(float x) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result * 0.693147181f;
+}
 WS_INLINE float pow(float x, float y) { return __powf(x, y); }
 WS_INLINE float reciprocal(float x) {
   float result;

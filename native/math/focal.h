@@ -15,8 +15,10 @@ struct Setting {
   Setting(double value = 0) : wide(value), narrow(float(value)) {}
   template <class W>
   WS_INLINE W as() const {
-    if constexpr (std::is_same_v<W, float>) return narrow;
-    else return wide;
+    if constexpr (std::is_same_v<W, float>)
+      return narrow;
+    else
+      return wide;
   }
 };
 
@@ -74,15 +76,16 @@ struct SigmoidTerm {
 // being wrong and softplus(u) the cross entropy:
 //   loss = p^γ softplus(u)
 //   dloss/du = γ p^γ (1 - p) softplus(u) + p^γ p
-// One exponential of -|u| gives p and both softpluses. 1 - p cancels only where it is added to a p near 1.
+// log(1 + exp(-|u|)) gives both softplus(u) and log p. 1 - p cancels only where it is added to a p near 1.
 template <bool Squared, class W>
 WS_INLINE SigmoidTerm<W> sigmoidFocalTerm(W u, W gamma) {
   const W e = fast::exp(-fabs(u));
-  const W wrong = (u >= 0 ? W(1) : e) * fast::reciprocal(1 + e);
   const W tail = fast::log1pUnit(e);
-  const W entropy = fmax(u, W(0)) + tail;
+  const W entropy = fmax(u, W(0)) + tail, logWrong = fmin(u, W(0)) - tail;
+  const W wrong = fast::exp(logWrong);
   // The clamps keep 0 × ∞ out of the limits at infinite logits.
-  const W focus = Squared ? wrong * wrong : fast::exp(-gamma * (fmin(fmax(-u, W(0)), fast::kLargest<W>) + tail));
+  const W focus =
+      Squared ? wrong * wrong : fast::exp(gamma * (logWrong < -fast::kLargest<W> ? -fast::kLargest<W> : logWrong));
   const W bounded = fmin(entropy, fast::kLargest<W>);
   return {focus * entropy, focus * (wrong + (Squared ? W(2) : gamma) * (bounded - wrong * bounded))};
 }
@@ -101,7 +104,7 @@ namespace detail {
 template <class W>
 WS_INLINE SoftmaxRow<W> softmaxFocalRow(W p, W q, W n, W toProbability, W gamma, W weight, W gradFactor) {
   const W focus = weight * (gamma == 2 ? q * q : gamma == 0 ? W(1) : fast::pow(q, gamma));
-  const W pull = p == 0 ? W(0) : q < W(1e-30) ? W(1) : p * n * fast::reciprocal(q);
+  const W ratio = p * fmin(n, fast::kLargest<W>) * fast::reciprocal(q), pull = q < W(1e-30) ? W(1) : ratio;
   const W slope = focus * (1 + gamma * pull) * gradFactor;
   return {focus * n, slope * toProbability, -slope * q};
 }
@@ -112,7 +115,8 @@ WS_INLINE SoftmaxRow<W> softmaxFocalRow(W p, W q, W n, W toProbability, W gamma,
 template <class W>
 WS_INLINE SoftmaxRow<W> softmaxRowFromLogits(W labelLogit, W max, W others, W gamma, W weight, W gradFactor) {
   const W own = fast::exp(labelLogit - max), total = own + others, inverse = fast::reciprocal(total);
-  const W n = labelLogit == max && others < 1 ? fast::log1pUnit(others) : (max - labelLogit) + fast::log(total);
+  const W ifAhead = fast::log1pUnit(others), otherwise = (max - labelLogit) + fast::log(total);
+  const W n = (labelLogit == max) & (others < 1) ? ifAhead : otherwise;
   return detail::softmaxFocalRow(own * inverse, others * inverse, n, inverse, gamma, weight, gradFactor);
 }
 

@@ -1,9 +1,9 @@
 // The few numbers that steer an optimizer. They live on the device, so a whole step replays as one graph.
 import { expectNumber, NON_NEGATIVE, type Range } from '../../runtime/arguments.js';
-import { refuseInCapture, WOULD_FREEZE } from '../../runtime/capture.js';
+import { outsideCapture, refuseInCapture, WOULD_FREEZE } from '../../runtime/capture.js';
 import type { Resources } from '../../runtime/owned.js';
 import { fill } from '../../tensor/copy.js';
-import type { DType } from '../../tensor/dtype.js';
+import { BYTES, type DType } from '../../tensor/dtype.js';
 import { read, upload } from '../../tensor/host-transfer.js';
 import type { Shape } from '../../tensor/shape.js';
 import { allocateView, restride, segment, type View } from '../../tensor/view.js';
@@ -16,6 +16,8 @@ const COUNTERS = [...COUNTS, 'grad_norm'];
 const WHOLE: Range = { words: 'an integer of at least 0', has: (x) => Number.isSafeInteger(x) && x >= 0 };
 // AdamSettings in native/math/adam.h, which starts with lr.
 const SETTINGS_LENGTH = 5;
+// AdamFlags in native/math/adam_control.h.
+const [SKIPPED, VALUES_WRITTEN, VALUES_UNWATCHED] = [0, 1, 2];
 
 export interface OptimizerStats {
   /** Steps taken; skipped ones do not count. */
@@ -30,6 +32,7 @@ export class Control {
   readonly counters: View;
   readonly groups: View;
   readonly lossScale: View;
+  readonly flags: View;
   readonly skipFlag: View;
   readonly #version: View;
   readonly #configuration: Configuration;
@@ -58,12 +61,26 @@ export class Control {
     this.lossScale = hold([], parameters.some(({ grad }) => grad.dtype === 'float64') ? 'float64' : 'float32', [
       initialScale,
     ]);
-    this.skipFlag = hold([], 'int32', [0]);
+    this.flags = hold([3], 'int32', [0, 0, 0]);
+    this.skipFlag = segment(this.flags, SKIPPED, []);
     this.#version = hold([], 'int32', [FORMAT_VERSION]);
+    this.#watchValues();
   }
 
-  get measuresNorm(): boolean {
-    return this.#configuration.skipNonFinite || this.#configuration.maxGradNorm < Infinity;
+  /** Reading 16-bit values to see whether the user has changed them would add 2 bytes to a step's 30. */
+  #watchValues(): void {
+    const { parameters } = this.#configuration;
+    for (const { grad } of parameters) grad.storage.noteUnannouncedWrites();
+    const watcher = (forGood: boolean) => {
+      if (forGood) outsideCapture(this.#raise.bind(this, VALUES_UNWATCHED));
+      else this.#raise(VALUES_WRITTEN);
+    };
+    const mastered = parameters.filter(({ value }) => BYTES[value.dtype] === 2);
+    for (const storage of new Set(mastered.map(({ value }) => value.storage))) storage.watchWrites(watcher);
+  }
+
+  #raise(flag: number): void {
+    if (!this.flags.storage.released) fill('writing a parameter', segment(this.flags, flag, []), 1);
   }
 
   rate(group: number): number {
@@ -88,7 +105,7 @@ export class Control {
         steps,
         skippedSteps,
         lossScale,
-        gradNorm: this.measuresNorm && steps + skippedSteps > 0 ? counters.at(-1) : undefined,
+        gradNorm: this.#configuration.measuresNorm && steps + skippedSteps > 0 ? counters.at(-1) : undefined,
       };
     });
   }
@@ -116,6 +133,7 @@ export class Control {
     const rates = take('lr', NON_NEGATIVE, [this.#rates.length]);
     return () => {
       upload(op, this.counters, new Float64Array(counters), 'float64');
+      this.#raise(VALUES_WRITTEN);
       // A fixed scale is a setting, which the caller may also be multiplying by.
       if (this.#configuration.growthInterval > 0) fill(op, this.lossScale, scale);
       for (const [group, rate] of rates.entries()) this.setRate(group, rate);

@@ -14,7 +14,7 @@ export interface Distribution {
   readonly sharding?: {
     /** Rank and world size. */
     readonly identity: readonly [number, number];
-    readonly publishesE5M2: boolean;
+
     sumAcrossRanks(value: View): void;
     /** Gives every rank the new values, unless the flag is set. */
     publish(skipFlag: View): void;

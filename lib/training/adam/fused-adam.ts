@@ -56,9 +56,8 @@ export class FusedAdam implements Disposable {
   constructor(parameters: readonly Parameter[] | readonly ParameterGroup[], options?: OptimizerOptions) {
     const { op, known } = this.identify();
     refuseInCapture(op, 'every replay would reset its state');
-    const chosen = expectOptions(op, options, known);
-    const configuration = configure(op, parameters, chosen);
-    const { control } = (this.#engine = this.#owned.guard(() => this.#build(configuration, chosen)));
+    const configuration = configure(op, parameters, expectOptions(op, options, known));
+    const { control } = (this.#engine = this.#owned.guard(() => this.#build(configuration)));
     for (const watched of configuration.tensors.values()) watched.watchDisposal();
     this.lossScale = this.#owned.add(collecting(undefined, () => Tensor.sharing(control.lossScale)));
     this.paramGroups = Object.freeze(
@@ -82,13 +81,13 @@ export class FusedAdam implements Disposable {
   }
 
   /** @internal */
-  protected distribute(configuration: Configuration, owner: Resources, _options: OptimizerOptions): Distribution {
+  protected distribute(configuration: Configuration, owner: Resources): Distribution {
     return replicate(configuration, owner);
   }
 
-  #build(configuration: Configuration, options: OptimizerOptions): Engine {
+  #build(configuration: Configuration): Engine {
     const { op, place, parameters, communicator } = configuration;
-    const distribution = this.distribute(configuration, this.#owned, options);
+    const distribution = this.distribute(configuration, this.#owned);
     if (communicator) {
       launch(configuration, (call) => {
         fuse(
@@ -152,14 +151,14 @@ export class FusedAdam implements Disposable {
         maxGradNorm,
         growthInterval,
         skipNonFinite,
-        sharding?.publishesE5M2 ?? false,
-        slot(control.skipFlag),
+        configuration.gatherDType !== undefined,
+        slot(control.flags),
         optionalSlot(communicator?.failed),
         optionalSlot(sumOfSquares),
       );
     };
     distribution.averageGradients();
-    if (sharding && control.measuresNorm) {
+    if (sharding && configuration.measuresNorm) {
       withTemporary(op, place, [], 'float64', (sumOfSquares) => {
         native.adamMeasure(stream, table.id, slot(control.lossScale), slot(sumOfSquares));
         sharding.sumAcrossRanks(sumOfSquares);

@@ -17,6 +17,7 @@ import {
   COUNT,
   expectArray,
   expectBoolean,
+  expectChoice,
   expectNumber,
   expectObject,
   expectOptions,
@@ -44,6 +45,11 @@ export interface OptimizerOptions extends AdamOptions, GroupOption {
   skipNonFinite?: boolean;
 }
 
+export interface ShardedAdamOptions extends OptimizerOptions {
+  /** What new 16-bit values travel as; every rank, the owner too, gets the rounded value. Wider parameters travel whole. */
+  gatherDType?: 'float8_e5m2';
+}
+
 export const OPTIMIZER_OPTIONS = [...ADAM_OPTIONS, 'group', 'maxGradNorm', 'lossScale', 'skipNonFinite'];
 export const SCALES: Range = { words: 'a number from 2^-126 to 2^126', has: (x) => x >= 2 ** -126 && x <= 2 ** 126 };
 const NORMS: Range = { words: 'a number above 0', has: (x) => x > 0 };
@@ -65,6 +71,9 @@ export interface Configuration {
   rule: Rule;
   maxGradNorm: number;
   skipNonFinite: boolean;
+  /** Whether a step needs the gradients' norm. */
+  measuresNorm: boolean;
+  gatherDType: 'float8_e5m2' | undefined;
   initialScale: number;
   /** 0 for a fixed loss scale. */
   growthInterval: number;
@@ -90,7 +99,7 @@ function readLossScale(op: string, lossScale: OptimizerOptions['lossScale'] = 1)
 export function configure(
   op: string,
   given: readonly Parameter[] | readonly ParameterGroup[],
-  options: OptimizerOptions,
+  options: ShardedAdamOptions,
 ): Configuration {
   const defaults = expectSettings(op, options);
   const communicator = communicatorFor(op, options.group);
@@ -123,6 +132,8 @@ export function configure(
   const skipNonFinite = expectBoolean(op, 'skipNonFinite', options.skipNonFinite, true);
   if (scaling.growthInterval > 0 && !skipNonFinite)
     throw invalid(op, 'a dynamic lossScale needs skipNonFinite, since it is found by overflowing');
+  const maxGradNorm = expectNumber(op, 'maxGradNorm', options.maxGradNorm, NORMS, Infinity);
+  expectChoice(op, 'gatherDType', options.gatherDType, ['float8_e5m2'], 'float8_e5m2');
   return {
     op,
     place: arrays.operands.place,
@@ -131,7 +142,9 @@ export function configure(
     tensors,
     groups: groups.map((group) => expectSettings(op, group, defaults)),
     rule: expectRule(op, options),
-    maxGradNorm: expectNumber(op, 'maxGradNorm', options.maxGradNorm, NORMS, Infinity),
+    maxGradNorm,
+    measuresNorm: skipNonFinite || maxGradNorm < Infinity,
+    gatherDType: options.gatherDType,
     skipNonFinite,
     ...scaling,
   };

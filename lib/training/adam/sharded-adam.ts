@@ -1,6 +1,6 @@
+import assert from 'node:assert';
 import type { Parameter } from '../../ops/adam-options.js';
 import { launch } from '../../ops/launch.js';
-import { expectChoice } from '../../runtime/arguments.js';
 import { refuseInCapture, WOULD_WAIT } from '../../runtime/capture.js';
 import type { Resources } from '../../runtime/owned.js';
 import { copy, fill } from '../../tensor/copy.js';
@@ -9,13 +9,8 @@ import { segment, type View } from '../../tensor/view.js';
 import { shareAll, type StateDict } from '../state-dict.js';
 import { FusedAdam } from './fused-adam.js';
 import { fieldsFor, stateKey } from './moments.js';
-import { type Configuration, OPTIMIZER_OPTIONS, type OptimizerOptions, type ParameterGroup } from './options.js';
+import { type Configuration, OPTIMIZER_OPTIONS, type ParameterGroup, type ShardedAdamOptions } from './options.js';
 import { Shards } from './shards.js';
-
-export interface ShardedAdamOptions extends OptimizerOptions {
-  /** What new 16-bit values travel as; every rank, the owner too, gets the rounded value. Wider parameters travel whole. */
-  gatherDType?: 'float8_e5m2';
-}
 
 /**
  * FusedAdam with each rank holding 1/worldSize of the state. Its stateDict is this rank's shard, refused by any other
@@ -33,13 +28,8 @@ export class ShardedAdam extends FusedAdam {
   }
 
   /** @internal */
-  protected override distribute(
-    configuration: Configuration,
-    owner: Resources,
-    { gatherDType }: ShardedAdamOptions,
-  ): Shards {
-    expectChoice(configuration.op, 'gatherDType', gatherDType, ['float8_e5m2'], 'float8_e5m2');
-    return new Shards(configuration, owner, gatherDType);
+  protected override distribute(configuration: Configuration, owner: Resources): Shards {
+    return new Shards(configuration, owner);
   }
 
   /** Every rank calls it. The result is a copy, which loads into a FusedAdam, or a ShardedAdam of any world size. */
@@ -48,7 +38,8 @@ export class ShardedAdam extends FusedAdam {
     refuseInCapture(op, WOULD_WAIT);
     const { configuration, control, states, distribution } = this.live(op);
     const { place, parameters } = configuration;
-    const { communicator, shares } = distribution as Shards;
+    assert(distribution instanceof Shards);
+    const { communicator, shares } = distribution;
     const stateOf = new Map(states.map((state) => [state.index, state]));
 
     return launch({ op, place }, (call) => {

@@ -28,19 +28,19 @@ export class Shards implements Distribution {
   readonly #op: string;
   readonly #description: string;
 
-  constructor(configuration: Configuration, owner: Resources, gatherDType: DType | undefined) {
-    const { op, place, parameters } = configuration;
+  constructor(configuration: Configuration, owner: Resources) {
+    const { op, place, parameters, measuresNorm, gatherDType } = configuration;
     const communicator = (this.communicator = configuration.communicator ?? owner.add(new Communicator(place)));
     const [values, grads] = [parameters.map(({ value }) => value), parameters.map(({ grad }) => grad)];
     this.#op = `${op}.step`;
     const buckets = partition(values, (index) => `${values[index].dtype} ${wideOf(grads[index].dtype)}`);
-    this.shares = buckets.map((bucket) => this.#takeShare(configuration, bucket, gatherDType, owner));
+    this.shares = buckets.map((bucket) => this.#takeShare(configuration, bucket, owner));
     this.parts = this.shares.flatMap(({ parts }) => [...parts.values()]);
-    const norm = configuration.skipNonFinite || configuration.maxGradNorm < Infinity;
-    this.#description = `${describeList(grads)}${norm ? ', with a norm' : ''}${gatherDType ? `, gathered as ${gatherDType}` : ''}`;
+
+    this.#description = `${describeList(grads)}${measuresNorm ? ', with a norm' : ''}${gatherDType ? `, gathered as ${gatherDType}` : ''}`;
     this.sharding = {
       identity: [communicator.rank, communicator.worldSize],
-      publishesE5M2: gatherDType !== undefined,
+
       sumAcrossRanks: (value) => {
         communicator.run(this.#op, 'allReduce', value, value);
       },
@@ -51,9 +51,9 @@ export class Shards implements Distribution {
   }
 
   #takeShare(
-    { op, place, parameters }: Configuration,
+    { op, place, parameters, gatherDType }: Configuration,
     { size, members }: Bucket,
-    gatherDType: DType | undefined,
+
     owner: Resources,
   ): Share {
     const { rank, worldSize } = this.communicator;

@@ -76,7 +76,7 @@ WS_EXPORT(adamOptimizerStep) {
                             call.count(),
                             call.flag(),
                             call.flag(),
-                            call.dense(1, only(DType::Int32)).as<int32_t>(),
+                            call.dense(sizeof(AdamFlags) / sizeof(int32_t), only(DType::Int32)).as<AdamFlags>(),
                             call.optionalDense(1, only(DType::Int32)).as<int32_t>(),
                             call.faults()};
   call.submit(AdamOptimizerStep{table.tensors(stream), control, call.optionalDense(1, kDouble).as<double>()});

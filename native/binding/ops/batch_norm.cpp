@@ -34,9 +34,28 @@ struct Arguments {
 
 }  // namespace
 
-WS_EXPORT(batchNormTrainAlone) {
+WS_EXPORT(batchNormForwardAlone) {
   Arguments in(call);
-  call.submit(BatchNormMoments{in.shape, in.data(), TrainAlone{in.normalizer()}});
+  const Dense x = in.data(), out = in.data(only(x.dtype));
+  const bool relu = call.flag();
+  const Normalizer layer = in.normalizer();
+  require(layer.statistics.dtype == wideOf(x.dtype), "unsupported dtype");
+  call.submit(BatchNormForwardAlone{{layer}, {in.shape, x, layer.statistics, true, relu, out, layer.batches}});
+}
+
+WS_EXPORT(batchNormBackwardAlone) {
+  Arguments in(call);
+  const Dense dy = in.data();
+  const BatchNormInputGradient gradient{in.shape,
+                                        dy,
+                                        in.data(only(dy.dtype)),
+                                        call.flag(),
+                                        in.tableFor(dy, kStatisticsRows),
+                                        in.tableFor(dy, kCorrectionRows),
+                                        in.data(only(dy.dtype))};
+  const StoreGradients step{gradient.statistics, in.optionalTable(), in.optionalTable(), gradient.corrections,
+                            call.flag()};
+  call.submit(BatchNormBackwardAlone{step, gradient});
 }
 
 WS_EXPORT(batchNormMoments) {

@@ -52,7 +52,8 @@ void Channel::join() {
   if (complete()) return;
   if (firstToLeave_ >= 0) throw failLocked(lostPeer());
   const bool admitted = roster_[rank];
-  throw failLocked(timedOut(nameRanks(worldSize, [&](int other) { return admitted ? !roster_[other] : other == 0; }), {"initProcessGroup", timeout}));
+  throw failLocked(timedOut(nameRanks(worldSize, [&](int other) { return admitted ? !roster_[other] : other == 0; }),
+                            {"initProcessGroup", timeout}));
 }
 
 std::vector<std::string> Channel::exchange(Round round, std::string part, std::optional<Deadline> deadline) {
@@ -71,7 +72,8 @@ std::vector<std::string> Channel::exchange(Round round, std::string part, std::o
     for (int rank = 0; rank < worldSize; ++rank) {
       if (missing(rank) && peers_[rank].left) throw failLocked(lostPeer());
     }
-    if (deadline && Clock::now() - began > deadline->patience) throw failLocked(timedOut(nameRanks(worldSize, missing), *deadline));
+    if (deadline && Clock::now() - began > deadline->patience)
+      throw failLocked(timedOut(nameRanks(worldSize, missing), *deadline));
     // The channel's thread sends the rest of a long part too, but only from its next tick on.
     connection_->flush();
     changed_.wait_for(lock, connection_->hasUnsent() ? milliseconds(1) : kTick);
@@ -143,7 +145,8 @@ Error Channel::lostPeer() const {
 }
 
 Error Channel::timedOut(const std::string& ranks, const Deadline& deadline) {
-  return {"ERR_TIMEOUT", ranks + " did not reach " + deadline.call + " within " + std::to_string(deadline.patience.count()) + " ms"};
+  return {"ERR_TIMEOUT",
+          ranks + " did not reach " + deadline.call + " within " + std::to_string(deadline.patience.count()) + " ms"};
 }
 
 Error Channel::failLocked(const Error& error) {

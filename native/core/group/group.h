@@ -47,8 +47,10 @@ class Group final : public Object {
 
   // Runs `call`, which must not throw, on a thread of its own.
   void inBackground(std::function<void()> call) {
-    calls_.remove_if([](const auto& pending) { return pending.wait_for(std::chrono::seconds(0)) == std::future_status::ready; });
-    calls_.push_back(std::async(std::launch::async, [call = std::move(call)]() mutable { std::exchange(call, nullptr)(); }));
+    calls_.remove_if(
+        [](const auto& pending) { return pending.wait_for(std::chrono::seconds(0)) == std::future_status::ready; });
+    calls_.push_back(
+        std::async(std::launch::async, [call = std::move(call)]() mutable { std::exchange(call, nullptr)(); }));
   }
 
   // NCCL cannot be torn down while a graph that uses it exists.

@@ -62,8 +62,10 @@ void Hub::admitVisitors() {
   }
   for (auto& visitor : visitors_) {
     const auto frames = visitor.connection->receive(kMaxPayloadBeforeJoining);
-    if (!frames.empty()) greet(visitor, frames.front());
-    else if (visitor.connection->hasEnded() || Clock::now() > visitor.deadline) visitor.connection.reset();
+    if (!frames.empty())
+      greet(visitor, frames.front());
+    else if (visitor.connection->hasEnded() || Clock::now() > visitor.deadline)
+      visitor.connection.reset();
   }
   const auto gone = [](const Visitor& visitor) { return !visitor.connection; };
   visitors_.erase(std::remove_if(visitors_.begin(), visitors_.end(), gone), visitors_.end());
@@ -73,7 +75,8 @@ void Hub::admitVisitors() {
 void Hub::greet(Visitor& visitor, const Frame& hello) {
   auto connection = std::move(visitor.connection);
   const auto refuse = [&](const std::string& reason) {
-    connection->send(failureFrame({"ERR_INVALID_ARGUMENT", "initProcessGroup: rank 0 turned this process away: " + reason}));
+    connection->send(
+        failureFrame({"ERR_INVALID_ARGUMENT", "initProcessGroup: rank 0 turned this process away: " + reason}));
   };
   const std::string rank = std::to_string(hello.rank);
   if (hello.type != FrameType::Hello) return;
@@ -111,12 +114,15 @@ void Hub::hearMember(int rank) {
 
 // Rank 0 hears last: once it has, it may exit and take the hub with it.
 void Hub::broadcast(const Frame& frame) {
-  if (badNews_.empty() && (frame.type == FrameType::Failure || frame.type == FrameType::Left)) badNews_.push_back(frame);
+  if (badNews_.empty() && (frame.type == FrameType::Failure || frame.type == FrameType::Left))
+    badNews_.push_back(frame);
   for (int rank = int(members_.size()) - 1; rank >= 0; --rank) {
     const auto& connection = members_[rank].connection;
     if (!connection) continue;
-    if (frame.type == FrameType::Part && rank == frame.rank) connection->send({frame.type, rank, frame.a, frame.b});
-    else connection->send(frame);
+    if (frame.type == FrameType::Part && rank == frame.rank)
+      connection->send({frame.type, rank, frame.a, frame.b});
+    else
+      connection->send(frame);
   }
 }
 

@@ -22,7 +22,8 @@ Session::Session(Device& device, Membership membership, std::unique_ptr<Transpor
     : faults_(device.faults()),
       onCpu_(device.isCpu()),
       transport_(std::move(transport)),
-      hub_(membership.rank == 0 ? std::make_unique<Hub>(membership.hub, membership.worldSize, membership.key) : nullptr),
+      hub_(membership.rank == 0 ? std::make_unique<Hub>(membership.hub, membership.worldSize, membership.key)
+                                : nullptr),
       channel_(atPortOf(hub_, membership), [this] { return watch(); }) {}
 
 void Session::connect(const std::string& libraryPath) {
@@ -40,9 +41,11 @@ void Session::throwFailure(const Error& error) {
   throw channel_.fail(error);
 }
 
-std::vector<std::string> Session::agree(uint64_t turn, const std::string& description, const std::string& note, std::optional<milliseconds> patience) {
+std::vector<std::string> Session::agree(uint64_t turn, const std::string& description, const std::string& note,
+                                        std::optional<milliseconds> patience) {
   try {
-    const auto parts = channel_.exchange({kAgreementRounds, turn}, description + '\0' + note, Channel::Deadline{description, patience.value_or(membership().timeout)});
+    const auto parts = channel_.exchange({kAgreementRounds, turn}, description + '\0' + note,
+                                         Channel::Deadline{description, patience.value_or(membership().timeout)});
     const auto descriptionOf = [&](size_t rank) { return parts[rank].substr(0, parts[rank].find('\0')); };
     std::vector<std::string> notes;
     for (size_t rank = 0; rank < parts.size(); ++rank) {
@@ -86,13 +89,14 @@ void Session::failIfStuck(Progress now, Clock::duration stalled) {
   if (const auto failure = transport_->asyncFailure()) return void(channel_.fail(*failure));
 
   const milliseconds timeout = membership().timeout;
-  const std::string late = nameRanks(int(peers.size()), [&](int rank) {
-    return rank != membership().rank && peers[rank].launched <= now.finished;
-  });
+  const std::string late = nameRanks(
+      int(peers.size()), [&](int rank) { return rank != membership().rank && peers[rank].launched <= now.finished; });
   if (!late.empty() && stalled > timeout) {
-    channel_.fail({"ERR_TIMEOUT", late + " did not replay a graph with collectives within " + std::to_string(timeout.count()) + " ms"});
+    channel_.fail({"ERR_TIMEOUT", late + " did not replay a graph with collectives within " +
+                                      std::to_string(timeout.count()) + " ms"});
   } else if (const auto limit = std::max(timeout, kShortestWaitForDevices); stalled > limit) {
-    channel_.fail({"ERR_TIMEOUT", "a collective that every rank launched did not finish within " + std::to_string(limit.count()) + " ms"});
+    channel_.fail({"ERR_TIMEOUT", "a collective that every rank launched did not finish within " +
+                                      std::to_string(limit.count()) + " ms"});
   }
 }
 
@@ -113,8 +117,10 @@ void Session::leave() {
       const Progress now = progress();
       const auto peers = channel_.peers();
       // The watchdog has the deadline for this rank's own work.
-      if (now.finished < now.launched) deadline = Clock::now() + membership().timeout;
-      else if (std::all_of(peers.begin(), peers.end(), done)) break;
+      if (now.finished < now.launched)
+        deadline = Clock::now() + membership().timeout;
+      else if (std::all_of(peers.begin(), peers.end(), done))
+        break;
       std::this_thread::sleep_for(milliseconds(1));
     }
     channel_.stop();

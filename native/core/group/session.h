@@ -48,7 +48,8 @@ class Session : public std::enable_shared_from_this<Session> {
   // Calls are matched across ranks by the order in which they take their turns.
   uint64_t takeTurn() { return turns_++; }
   // Fails the group unless every rank gives the same description. Returns every rank's note.
-  std::vector<std::string> agree(uint64_t turn, const std::string& description, const std::string& note = "", std::optional<milliseconds> patience = {});
+  std::vector<std::string> agree(uint64_t turn, const std::string& description, const std::string& note = "",
+                                 std::optional<milliseconds> patience = {});
 
   void expectHealthy();
   // A collective is being queued, or replayed.

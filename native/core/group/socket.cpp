@@ -43,7 +43,8 @@ Endpoint Socket::localEndpoint() const {
   socklen_t length = sizeof address;
   char host[NI_MAXHOST] = "", port[NI_MAXSERV] = "0";
   getsockname(descriptor_, reinterpret_cast<sockaddr*>(&address), &length);
-  getnameinfo(reinterpret_cast<sockaddr*>(&address), length, host, sizeof host, port, sizeof port, NI_NUMERICHOST | NI_NUMERICSERV);
+  getnameinfo(reinterpret_cast<sockaddr*>(&address), length, host, sizeof host, port, sizeof port,
+              NI_NUMERICHOST | NI_NUMERICSERV);
   return {host, std::stoi(port)};
 }
 
@@ -86,7 +87,8 @@ std::vector<Frame> Connection::receive(size_t maxPayload) {
       break;
     }
     if (inbox_.size() - used - sizeof header < header.length) break;
-    frames.push_back({header.type, header.rank, header.a, header.b, inbox_.substr(used + sizeof header, header.length)});
+    frames.push_back(
+        {header.type, header.rank, header.a, header.b, inbox_.substr(used + sizeof header, header.length)});
     used += sizeof header + header.length;
   }
   inbox_.erase(0, used);
@@ -97,10 +99,12 @@ std::unique_ptr<Socket> listenOn(const Endpoint& endpoint) {
   const auto address = parse(endpoint);
   auto listener = std::make_unique<Socket>(openSocket(*address));
   enable(*listener, SOL_SOCKET, SO_REUSEADDR);
-  if (bind(listener->descriptor(), address->ai_addr, address->ai_addrlen) != 0 || listen(listener->descriptor(), SOMAXCONN) != 0) {
+  if (bind(listener->descriptor(), address->ai_addr, address->ai_addrlen) != 0 ||
+      listen(listener->descriptor(), SOMAXCONN) != 0) {
     const int error = errno;
     throw Error("ERR_INVALID_ARGUMENT",
-                "initProcessGroup: rank 0 cannot listen on " + endpoint.text() + ": " + std::generic_category().message(error) +
+                "initProcessGroup: rank 0 cannot listen on " + endpoint.text() + ": " +
+                    std::generic_category().message(error) +
                     (error == EADDRINUSE ? "; another job, or another rank 0, has that port" : ""));
   }
   return listener;
@@ -114,7 +118,8 @@ std::unique_ptr<Connection> acceptFrom(const Socket& listener) {
 std::unique_ptr<Connection> tryConnect(const Endpoint& endpoint) {
   const auto address = parse(endpoint);
   auto connection = std::make_unique<Connection>(openSocket(*address));
-  if (connect(connection->descriptor(), address->ai_addr, address->ai_addrlen) != 0 && errno != EINPROGRESS) return nullptr;
+  if (connect(connection->descriptor(), address->ai_addr, address->ai_addrlen) != 0 && errno != EINPROGRESS)
+    return nullptr;
   pollfd writable{connection->descriptor(), POLLOUT, 0};
   if (poll(&writable, 1, kConnectWaitMs) != 1 || writable.revents != POLLOUT) return nullptr;
   return connection;

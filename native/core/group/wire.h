@@ -47,8 +47,8 @@ struct Frame {
   std::string payload = {};
 };
 
-constexpr const char* kFailureCodes[] = {"ERR_PEER_LOST", "ERR_TIMEOUT", "ERR_COLLECTIVE_MISMATCH",
-                                         "ERR_INVALID_ARGUMENT", "ERR_CUDA", "ERR_DEVICE_UNAVAILABLE"};
+constexpr const char* kFailureCodes[] = {"ERR_PEER_LOST",        "ERR_TIMEOUT", "ERR_COLLECTIVE_MISMATCH",
+                                         "ERR_INVALID_ARGUMENT", "ERR_CUDA",    "ERR_DEVICE_UNAVAILABLE"};
 
 inline Frame failureFrame(const Error& error) {
   Frame frame{FrameType::Failure, 0, 0, 0, error.what()};

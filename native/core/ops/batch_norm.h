@@ -79,6 +79,31 @@ struct BatchNormInputGradient {
   void runOnCuda(cuda::Stream& stream) const;
 };
 
+// With no other rank to wait for, a pass is one op. All its tensors have one dtype.
+struct BatchNormForwardAlone {
+  TrainAlone step;
+  BatchNormOutput output;
+
+  BatchNormMoments moments() const { return {output.shape, output.x, step}; }
+  void runOnCpu() const {
+    moments().runOnCpu();
+    output.runOnCpu();
+  }
+  void runOnCuda(cuda::Stream& stream) const;
+};
+
+struct BatchNormBackwardAlone {
+  StoreGradients step;
+  BatchNormInputGradient gradient;
+
+  BatchNormGradientSums sums() const { return {gradient.shape, gradient.dy, gradient.x, gradient.relu, step}; }
+  void runOnCpu() const {
+    sums().runOnCpu();
+    gradient.runOnCpu();
+  }
+  void runOnCuda(cuda::Stream& stream) const;
+};
+
 // Calls fn(Tag<T>, Tag<U>) for a float dtype and a second that is either the same or its wide one.
 template <class Fn>
 void dispatchWithWide(DType first, DType second, Fn&& fn) {

@@ -6,12 +6,12 @@
 namespace warpstep {
 
 struct SigmoidFocal : FocalProblem {
-  // The loss and gradient of element `index`, given the weight of its row. `positive` is for the label's column.
+  // The loss and gradient of one element, given the weight of its row. `positive` is for the label's column.
   template <bool Squared, class W>
-  WS_INLINE SigmoidTerm<W> solveElement(int64_t index, W x, bool positive, W rowWeight, W gradFactor) const {
+  WS_INLINE SigmoidTerm<W> solveElement(W x, bool positive, W rowWeight, W gradFactor) const {
     const auto term = sigmoidFocalTerm<Squared>(positive ? -x : x, gamma.as<W>());
     const W balance = rowWeight * (positive ? alpha : oneMinusAlpha).as<W>();
-    return {balance * term.loss, (positive ? -balance : balance) * gradFactor * upstreamAt<W>(index) * term.slope};
+    return {balance * term.loss, (positive ? -balance : balance) * gradFactor * term.slope};
   }
 
   void runOnCpu() const;

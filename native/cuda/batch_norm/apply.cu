@@ -20,7 +20,9 @@ struct Forward {
     return Pack<T>::template load<Aligned>(op.x.as<T>() + first, count);
   }
   WS_DEVICE ChannelMap<W> channel(int64_t index) const { return op.map<W>(index); }
-  WS_DEVICE W result(const ChannelMap<W>& map, const Pack<T>& x, int j) const { return map.forward(convert<W>(x[j]), op.relu); }
+  WS_DEVICE W result(const ChannelMap<W>& map, const Pack<T>& x, int j) const {
+    return map.forward(convert<W>(x[j]), op.relu);
+  }
   WS_DEVICE void once() const { op.countBatch(); }
 };
 
@@ -39,26 +41,33 @@ struct Backward {
   bool inputsAligned() const { return isAligned(op.dy.data) && isAligned(op.x.data); }
   template <bool Aligned>
   WS_DEVICE Packs load(int64_t first, int count) const {
-    return {Pack<T>::template load<Aligned>(op.dy.as<T>() + first, count), Pack<X, N>::template load<Aligned>(op.x.as<X>() + first, count)};
+    return {Pack<T>::template load<Aligned>(op.dy.as<T>() + first, count),
+            Pack<X, N>::template load<Aligned>(op.x.as<X>() + first, count)};
   }
-  WS_DEVICE ChannelBackward<W> channel(int64_t index) const { return ChannelBackward<W>::load(op.statistics, op.corrections, index); }
+  WS_DEVICE ChannelBackward<W> channel(int64_t index) const {
+    return ChannelBackward<W>::load(op.statistics, op.corrections, index);
+  }
   WS_DEVICE W result(const ChannelBackward<W>& map, const Packs& packs, int j) const {
     return map.backward(convert<W>(packs.dy[j]), convert<W>(packs.x[j]), op.relu);
   }
   WS_DEVICE void once() const {}
 };
 
+constexpr int kPlaneUnroll = 2, kColumnUnroll = 4, kColumnBlocksPerMultiprocessor = 128;
+
 // Unless Aligned, a pack may reach into the next channel's plane.
-template <class Pass, bool Aligned, int Unroll>
-__global__ void __launch_bounds__(kBlock) applyToPlanes(Pass pass, Window<Pass::N> window, Divider<int64_t> inner, Divider<int64_t> channels) {
+template <class Pass, bool Aligned>
+__global__ void __launch_bounds__(kBlock)
+    applyToPlanes(Pass pass, Window<Pass::N> window, Divider<int64_t> inner, Divider<int64_t> channels) {
+  awaitEarlierKernels();
   constexpr int N = Pass::N;
   if (blockIdx.x == 0 && threadIdx.x == 0) pass.once();
-  const int64_t base = int64_t(gridDim.x - 1 - blockIdx.x) * (kBlock * Unroll) + threadIdx.x;
-  decltype(pass.template load<Aligned>(0, 0)) packs[Unroll];
-  decltype(pass.channel(0)) own[Unroll], next[Unroll];
-  int nextFrom[Unroll];
+  const int64_t base = int64_t(gridDim.x - 1 - blockIdx.x) * (kBlock * kPlaneUnroll) + threadIdx.x;
+  decltype(pass.template load<Aligned>(0, 0)) packs[kPlaneUnroll];
+  decltype(pass.channel(0)) own[kPlaneUnroll], next[kPlaneUnroll];
+  int nextFrom[kPlaneUnroll];
 #pragma unroll
-  for (int i = 0; i < Unroll; ++i) {
+  for (int i = 0; i < kPlaneUnroll; ++i) {
     const auto span = window.template span<Aligned>(base + i * kBlock);
     packs[i] = pass.template load<Aligned>(span.first, span.count);
     const auto [plane, place] = inner(span.first);
@@ -69,7 +78,7 @@ __global__ void __launch_bounds__(kBlock) applyToPlanes(Pass pass, Window<Pass::
     nextFrom[i] = int(std::min<int64_t>(N, inner.divisor - place));
   }
 #pragma unroll
-  for (int i = 0; i < Unroll; ++i) {
+  for (int i = 0; i < kPlaneUnroll; ++i) {
     const auto span = window.template span<Aligned>(base + i * kBlock);
     typename Pass::W results[N];
 #pragma unroll
@@ -81,11 +90,10 @@ __global__ void __launch_bounds__(kBlock) applyToPlanes(Pass pass, Window<Pass::
   }
 }
 
-constexpr int kColumnUnroll = 4;
-
 // A block takes `rowsPerBlock` rows of one tile of columns. The channels' values are looked up once, a column a thread.
 template <class Pass, bool Aligned>
 __global__ void __launch_bounds__(kBlock, 2) applyToColumns(Pass pass, ColumnMatrix<Pass::N> matrix, int rowsPerBlock) {
+  awaitEarlierKernels();
   constexpr int N = Pass::N, kUnroll = Aligned ? kColumnUnroll : kColumnUnroll / 2, kTileWidth = kWarp * N;
   using Channel = decltype(pass.channel(0));
   struct alignas(Channel) Slot {
@@ -94,9 +102,12 @@ __global__ void __launch_bounds__(kBlock, 2) applyToColumns(Pass pass, ColumnMat
   __shared__ Slot shared[N][kWarp];
   if (blockIdx.x == 0 && threadIdx.x == 0) pass.once();
   const unsigned block = gridDim.x - 1 - blockIdx.x;
-  const int64_t tileStart = int64_t(block % unsigned(matrix.tiles)) * kTileWidth, column = tileStart + threadIdx.x % kWarp * N;
-  const int64_t top = int64_t(block / unsigned(matrix.tiles)) * rowsPerBlock, bottom = std::min(top + rowsPerBlock, matrix.rows);
-  if (threadIdx.x < kTileWidth) shared[threadIdx.x % N][threadIdx.x / N] = bitCast<Slot>(pass.channel(matrix.channelOf(tileStart + threadIdx.x)));
+  const int64_t tileStart = int64_t(block % unsigned(matrix.tiles)) * kTileWidth,
+                column = tileStart + threadIdx.x % kWarp * N;
+  const int64_t top = int64_t(block / unsigned(matrix.tiles)) * rowsPerBlock,
+                bottom = std::min(top + rowsPerBlock, matrix.rows);
+  if (threadIdx.x < kTileWidth)
+    shared[threadIdx.x % N][threadIdx.x / N] = bitCast<Slot>(pass.channel(matrix.channelOf(tileStart + threadIdx.x)));
   __syncthreads();
   Channel own[N];
 #pragma unroll
@@ -115,7 +126,8 @@ __global__ void __launch_bounds__(kBlock, 2) applyToColumns(Pass pass, ColumnMat
       typename Pass::W results[N];
 #pragma unroll
       for (int j = 0; j < N; ++j) results[j] = pass.result(own[j], packs[i], j);
-      Pack<typename Pass::Out, N>::of(results).template store<Aligned>(pass.out() + (base + i * kRowsAtOnce) * matrix.width + column, counts[i]);
+      Pack<typename Pass::Out, N>::of(results).template store<Aligned>(
+          pass.out() + (base + i * kRowsAtOnce) * matrix.width + column, counts[i]);
     }
   }
 }
@@ -127,18 +139,17 @@ void apply(Stream& stream, const Pass& pass, const ChannelShape& shape) {
   const Window<N> window(pass.out(), shape.size());
   const bool aligned = pass.inputsAligned() && window.isWhole();
   if (hasLongPlanes(shape)) {
-    const auto run = [&](auto kernel, int unroll) {
-      launch(stream, kernel, {divideUp(window.packs(), kBlock * unroll)}, pass, window, Divider<int64_t>(shape.inner), Divider<int64_t>(shape.channels));
-    };
-    if (!aligned || shape.inner % N != 0) return run(applyToPlanes<Pass, false, 2>, 2);
-    return tune("T_BN_U", 2) == 2 ? run(applyToPlanes<Pass, true, 2>, 2) : run(applyToPlanes<Pass, true, 4>, 4);
+    return launch(stream, aligned && shape.inner % N == 0 ? applyToPlanes<Pass, true> : applyToPlanes<Pass, false>,
+                  {divideUp(window.packs(), kBlock * kPlaneUnroll)}, pass, window, Divider<int64_t>(shape.inner),
+                  Divider<int64_t>(shape.channels));
   }
-  const ColumnMatrix<N> matrix(shape);
+  const ColumnMatrix<N> matrix(shape, true);
   constexpr int kStep = kRowsAtOnce * kColumnUnroll;
   const int64_t steps = std::max<int64_t>(divideUp(matrix.rows, kStep), 1);
-  const int64_t stepsPerBlock = std::min(steps, divideUp(steps * matrix.tiles, cappedBlocks(stream, INT32_MAX, tune("T_BN_APPLY_CAP", 32))));
-  launch(stream, aligned ? applyToColumns<Pass, true> : applyToColumns<Pass, false>, {matrix.tiles * divideUp(steps, stepsPerBlock)}, pass,
-         matrix, int(stepsPerBlock * kStep));
+  const int64_t stepsPerBlock =
+      std::min(steps, divideUp(steps * matrix.tiles, cappedBlocks(stream, INT32_MAX, kColumnBlocksPerMultiprocessor)));
+  launch(stream, aligned ? applyToColumns<Pass, true> : applyToColumns<Pass, false>,
+         {matrix.tiles * divideUp(steps, stepsPerBlock)}, pass, matrix, int(stepsPerBlock * kStep));
 }
 
 }  // namespace
@@ -147,7 +158,9 @@ void apply(Stream& stream, const Pass& pass, const ChannelShape& shape) {
 namespace warpstep {
 
 void BatchNormOutput::runOnCuda(cuda::Stream& stream) const {
-  dispatchWithWide(x.dtype, out.dtype, [&](auto in, auto result) { cuda::apply(stream, cuda::Forward<WS_TYPE(in), WS_TYPE(result)>{*this}, shape); });
+  dispatchWithWide(x.dtype, out.dtype, [&](auto in, auto result) {
+    cuda::apply(stream, cuda::Forward<WS_TYPE(in), WS_TYPE(result)>{*this}, shape);
+  });
 }
 
 void BatchNormInputGradient::runOnCuda(cuda::Stream& stream) const {

@@ -11,10 +11,10 @@
 
 namespace warpstep::cuda {
 
-inline bool hasLongPlanes(const ChannelShape& shape) { return shape.inner >= tune("T_BN_PLANE", 64); }
+inline bool hasLongPlanes(const ChannelShape& shape) { return shape.inner >= 64; }
 
 // A block is this many rows of a warp's width.
-constexpr int kRowsAtOnce = kBlock / kWarp;
+constexpr int kRowsAtOnce = kBlock / kWarp, kEnoughRows = 256;
 
 template <int N>
 struct ColumnMatrix {
@@ -22,9 +22,12 @@ struct ColumnMatrix {
   Divider<int64_t> inner, channels;
 
   // Several slabs make up a row, so that it is whole packs and leaves few lanes idle. The last row may be short.
-  explicit ColumnMatrix(const ChannelShape& shape) : size(shape.size()), inner(shape.inner), channels(shape.channels) {
+  // Unless `wholePacks`, a wide slab is rather left ragged than made into so few rows that each block has little to do.
+  ColumnMatrix(const ChannelShape& shape, bool wholePacks)
+      : size(shape.size()), inner(shape.inner), channels(shape.channels) {
     constexpr int kTileWidth = kWarp * N;
-    const int64_t slab = shape.channels * shape.inner, least = std::lcm<int64_t>(slab, N);
+    const int64_t slab = shape.channels * shape.inner, aligned = std::lcm<int64_t>(slab, N);
+    const int64_t least = wholePacks || slab < kTileWidth || size / aligned >= kEnoughRows ? aligned : slab;
     width = least;
     while (roundUp(width, kTileWidth) * 7 > width * 8 && width * kRowsAtOnce < size) width += least;
     rows = divideUp(size, width);
@@ -35,8 +38,8 @@ struct ColumnMatrix {
 
   // How many of the N elements from `column` of `row` exist.
   WS_DEVICE int count(int64_t row, int64_t column) const {
-    const int64_t left = size - (row * width + column);
-    return column >= width || left <= 0 ? 0 : left < N ? int(left) : N;
+    const int64_t left = std::min(size - row * width, width) - column;
+    return left <= 0 ? 0 : left < N ? int(left) : N;
   }
 };
 

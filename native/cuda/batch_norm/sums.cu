@@ -13,7 +13,8 @@ struct Tally {
   W first = 0, second = 0;
 };
 
-// Each thread measures from its own first element, so data far from 0 keeps its digits and no outlier can spoil them all.
+// Each thread measures from its own first element, so data far from 0 keeps its digits and no outlier can spoil them
+// all.
 template <class T>
 struct MomentTerms {
   using W = Wide<T>;
@@ -36,7 +37,8 @@ struct MomentTerms {
   }
   WS_DEVICE double channelPivot(int64_t channel) const { return convert<double>(x[channel * inner]); }
   WS_DEVICE ChannelSums sums(Tally<W> tally, W pivot, int64_t count, double common) const {
-    return count == 0 ? ChannelSums{} : ChannelSums{tally.first, tally.second}.moved(double(pivot) - common, double(count));
+    return count == 0 ? ChannelSums{}
+                      : ChannelSums{tally.first, tally.second}.moved(double(pivot) - common, double(count));
   }
 };
 
@@ -59,7 +61,9 @@ struct GradientTerms {
   WS_DEVICE Packs load(int64_t first, int count) const {
     return {Pack<T>::template load<Aligned>(dy + first, count), Pack<X, N>::template load<Aligned>(x + first, count)};
   }
-  WS_DEVICE Basis basis(int64_t channel, int64_t) const { return statistics ? Basis::load(statistics, channel) : Basis{}; }
+  WS_DEVICE Basis basis(int64_t channel, int64_t) const {
+    return statistics ? Basis::load(statistics, channel) : Basis{};
+  }
   WS_DEVICE static W pivotOf(const Basis&) { return 0; }
   WS_DEVICE void add(Tally<W>& tally, const Basis& map, const Packs& packs, int j) const {
     const W value = convert<W>(packs.x[j]), gated = map.gate(convert<W>(packs.dy[j]), value, relu);
@@ -76,10 +80,13 @@ constexpr int kUnrollOf = Aligned ? Terms::kUnroll : 2;
 
 // A block takes `perSplit` of one channel's packs, counted plane after plane. Partials are [splits, channels].
 template <class Terms, bool Aligned>
-__global__ void __launch_bounds__(kBlock) sumPlanes(Terms terms, ChannelShape shape, Divider<int64_t> packsPerPlane, int64_t perSplit, ChannelSums* partials) {
+__global__ void __launch_bounds__(kBlock) sumPlanes(Terms terms, ChannelShape shape, Divider<int64_t> packsPerPlane,
+                                                    int64_t perSplit, ChannelSums* partials) {
+  awaitEarlierKernels();
   constexpr int N = Terms::N, kUnroll = kUnrollOf<Terms, Aligned>;
   const int64_t channel = blockIdx.x % unsigned(shape.channels), split = blockIdx.x / unsigned(shape.channels);
-  const int64_t begin = split * perSplit + threadIdx.x, end = std::min((split + 1) * perSplit, shape.outer * packsPerPlane.divisor);
+  const int64_t begin = split * perSplit + threadIdx.x,
+                end = std::min((split + 1) * perSplit, shape.outer * packsPerPlane.divisor);
   const auto spanOf = [&](int64_t task) {
     const auto [slab, pack] = packsPerPlane(task);
     const int count = task >= end ? 0 : Aligned ? N : int(std::min<int64_t>(N, shape.inner - pack * N));
@@ -112,20 +119,24 @@ __global__ void __launch_bounds__(kBlock) sumPlanes(Terms terms, ChannelShape sh
 
 // Splits take turns at the rows, so that the grid sweeps memory in order. Partials are [splits, width].
 template <class Terms, bool Aligned>
-__global__ void __launch_bounds__(kBlock, 2) sumColumns(Terms terms, ColumnMatrix<Terms::N> matrix, ChannelSums* partials) {
+__global__ void __launch_bounds__(kBlock, 2)
+    sumColumns(Terms terms, ColumnMatrix<Terms::N> matrix, ChannelSums* partials) {
+  awaitEarlierKernels();
   using W = typename Terms::W;
   constexpr int N = Terms::N, kUnroll = kUnrollOf<Terms, Aligned>, kTileWidth = kWarp * N;
   __shared__ W shared[3][kRowsAtOnce][N][kWarp + 1];
   const int lane = threadIdx.x % kWarp, level = threadIdx.x / kWarp;
   const int64_t tile = blockIdx.x % unsigned(matrix.tiles), split = blockIdx.x / unsigned(matrix.tiles);
-  const int64_t column = tile * kTileWidth + lane * N, rowStride = int64_t(gridDim.x / unsigned(matrix.tiles)) * kRowsAtOnce;
+  const int64_t column = tile * kTileWidth + lane * N,
+                rowStride = int64_t(gridDim.x / unsigned(matrix.tiles)) * kRowsAtOnce;
   const int64_t firstRow = split * kRowsAtOnce + level;
 
   typename Terms::Basis bases[N];
   Tally<W> tallies[N];
   const int present = matrix.count(firstRow, column);
 #pragma unroll
-  for (int j = 0; j < N; ++j) bases[j] = terms.basis(matrix.channelOf(column + j), j < present ? firstRow * matrix.width + column + j : 0);
+  for (int j = 0; j < N; ++j)
+    bases[j] = terms.basis(matrix.channelOf(column + j), j < present ? firstRow * matrix.width + column + j : 0);
   for (int64_t base = firstRow; base < matrix.rows; base += rowStride * kUnroll) {
     decltype(terms.template load<Aligned>(0, 0)) packs[kUnroll];
     int counts[kUnroll];
@@ -173,33 +184,40 @@ struct Partials {
 
 // Few enough elements for a thread that float32 sums stay accurate.
 constexpr int64_t kMostPacksPerThread = 256;
+// Tuned on an H200. A block of columns leaves a partial sum for each, so there is one wave of those.
+constexpr int kPlaneBlocksPerMultiprocessor = 20, kColumnBlocksPerMultiprocessor = 2;
 
 template <class Terms>
 Partials sumChannels(Stream& stream, const Terms& terms, const ChannelShape& shape) {
   constexpr int N = Terms::N;
   if (shape.size() == 0) return {nullptr, {0, shape.channels, 1}};
   if (hasLongPlanes(shape)) {
-    const int64_t packsPerPlane = divideUp(shape.inner, N), packs = shape.outer * packsPerPlane, step = kBlock * Terms::kUnroll;
-    const int64_t wanted = divideUp(cappedBlocks(stream, INT32_MAX, tune("T_BN_SUM_CAP", 20)), shape.channels);
+    const int64_t packsPerPlane = divideUp(shape.inner, N), packs = shape.outer * packsPerPlane,
+                  step = kBlock * Terms::kUnroll;
+    const int64_t wanted = divideUp(cappedBlocks(stream, INT32_MAX, kPlaneBlocksPerMultiprocessor), shape.channels);
     const int64_t perSplit = std::min(roundUp(divideUp(packs, wanted), step), kBlock * kMostPacksPerThread);
     const ChannelShape layout{divideUp(packs, perSplit), shape.channels, 1};
     auto* sums = stream.scratch<ChannelSums>(layout.size());
-    launch(stream, terms.isAligned() && shape.inner % N == 0 ? sumPlanes<Terms, true> : sumPlanes<Terms, false>, {layout.size()}, terms,
-           shape, Divider<int64_t>(packsPerPlane), perSplit, sums);
+    launch(stream, terms.isAligned() && shape.inner % N == 0 ? sumPlanes<Terms, true> : sumPlanes<Terms, false>,
+           {layout.size()}, terms, shape, Divider<int64_t>(packsPerPlane), perSplit, sums);
     return {sums, layout};
   }
-  const ColumnMatrix<N> matrix(shape);
-  const int64_t wanted = cappedBlocks(stream, matrix.tiles * divideUp(matrix.rows, kRowsAtOnce * Terms::kUnroll), tune("T_BN_COL_CAP", 2));
+  const ColumnMatrix<N> matrix(shape, false);
+  const int64_t wanted = cappedBlocks(stream, matrix.tiles * divideUp(matrix.rows, kRowsAtOnce * Terms::kUnroll),
+                                      kColumnBlocksPerMultiprocessor);
   const int64_t splits = std::max(wanted / matrix.tiles, divideUp(matrix.rows, kRowsAtOnce * kMostPacksPerThread));
   auto* sums = stream.scratch<ChannelSums>(splits * matrix.width);
-  launch(stream, terms.isAligned() && matrix.size % N == 0 ? sumColumns<Terms, true> : sumColumns<Terms, false>, {splits * matrix.tiles},
-         terms, matrix, sums);
+  launch(stream,
+         terms.isAligned() && matrix.size % N == 0 && matrix.width % N == 0 ? sumColumns<Terms, true>
+                                                                            : sumColumns<Terms, false>,
+         {splits * matrix.tiles}, terms, matrix, sums);
   return {sums, {splits * matrix.width / (shape.channels * shape.inner), shape.channels, shape.inner}};
 }
 
 // A block for each channel.
 template <class Finish>
 __global__ void __launch_bounds__(1024) finishChannels(Partials partials, Divider<int64_t> inner, Finish finish) {
+  awaitEarlierKernels();
   const ChannelShape& shape = partials.shape;
   ChannelSums sums;
 #pragma unroll 4
@@ -231,6 +249,7 @@ struct FinishMoments {
 
 template <class Step>
 __global__ void stepChannels(int64_t channels, Step step) {
+  awaitEarlierKernels();
   const int64_t channel = int64_t(blockIdx.x) * kBlock + threadIdx.x;
   if (channel < channels) step(channel);
 }
@@ -243,21 +262,30 @@ namespace warpstep {
 void BatchNormMoments::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
   Partials partials{};
-  dispatch(Floats{}, x.dtype, [&](auto tag) { partials = sumChannels(stream, MomentTerms<WS_TYPE(tag)>{x.as<WS_TYPE(tag)>(), shape.inner}, shape); });
-  std::visit([&](auto chosen) { finishChannelsWith(stream, partials, FinishMoments<decltype(chosen)>{shape, x, chosen}); }, step);
+  dispatch(Floats{}, x.dtype, [&](auto tag) {
+    partials = sumChannels(stream, MomentTerms<WS_TYPE(tag)>{x.as<WS_TYPE(tag)>(), shape.inner}, shape);
+  });
+  std::visit(
+      [&](auto chosen) { finishChannelsWith(stream, partials, FinishMoments<decltype(chosen)>{shape, x, chosen}); },
+      step);
 }
 
 void BatchNormGradientSums::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
   dispatchWithWide(dy.dtype, x.dtype, [&](auto gradient, auto input) {
-    const GradientTerms<WS_TYPE(gradient), WS_TYPE(input)> terms{dy.as<WS_TYPE(gradient)>(), x.as<WS_TYPE(input)>(), step.statistics, relu};
+    const GradientTerms<WS_TYPE(gradient), WS_TYPE(input)> terms{dy.as<WS_TYPE(gradient)>(), x.as<WS_TYPE(input)>(),
+                                                                 step.statistics, relu};
     finishChannelsWith(stream, sumChannels(stream, terms, shape), step);
   });
 }
 
 void BatchNormChannels::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
-  std::visit([&](auto chosen) { launch(stream, stepChannels<decltype(chosen)>, {divideUp(channels, kBlock)}, channels, chosen); }, step);
+  std::visit(
+      [&](auto chosen) {
+        launch(stream, stepChannels<decltype(chosen)>, {divideUp(channels, kBlock)}, channels, chosen);
+      },
+      step);
 }
 
 }  // namespace warpstep

@@ -7,6 +7,9 @@
 namespace warpstep::cuda {
 namespace {
 
+// From about here the driver's own copy makes up for its slower start.
+constexpr int64_t kDriverCopyBytes = int64_t(256) << 20;
+
 template <class To, class From>
 constexpr int kCastLength = std::min(kPackLength<To>, kPackLength<From>);
 
@@ -34,6 +37,7 @@ constexpr int kStridedUnroll = N == 1 ? 8 : 2;
 // The indexer counts packs.
 template <class To, class From, int N>
 __global__ void __launch_bounds__(kBlock) castStrided(To* to, const From* from, Indexer<2> indexer) {
+  awaitEarlierKernels();
   constexpr int kUnroll = kStridedUnroll<N>;
   const int32_t base = blockIdx.x * (kBlock * kUnroll) + threadIdx.x;
   Pack<From, N> packs[kUnroll];
@@ -77,6 +81,10 @@ void warpstep::Copy::runOnCuda(cuda::Stream& stream) const {
 
   const auto contiguous = [&](auto* to, auto* from) { castContiguous(stream, to, from, layout.size); };
   if (layout.rank == 1 && writesRuns && readsRuns) {
+    const int64_t bytes = layout.size * sizeOf(source.dtype);
+    if (movesBitsOnly() && bytes >= kDriverCopyBytes && isAligned(destination.data) && isAligned(source.data)) {
+      return check(cudaMemcpyAsync(destination.data, source.data, bytes, cudaMemcpyDeviceToDevice, stream.handle()));
+    }
     if (dispatchCommon(*this, contiguous) || dispatchCast(OtherCasts{}, *this, contiguous)) return;
   }
   for (int dim = 1; dim < layout.rank && writesRuns && !readsRuns; ++dim) {
@@ -85,9 +93,12 @@ void warpstep::Copy::runOnCuda(cuda::Stream& stream) const {
   }
   const auto strided = [&](auto* to, auto* from) {
     constexpr int kLength = kPackBytes / std::max(sizeof *to, sizeof *from);
-    const bool packs = runsAreWholePacks(layout, kTo, 0, destination, kLength) && runsAreWholePacks(layout, kFrom, 0, source, kLength);
-    if (packs) launchStrided<kLength>(stream, to, from, layout);
-    else launchStrided<1>(stream, to, from, layout);
+    const bool packs =
+        runsAreWholePacks(layout, kTo, 0, destination, kLength) && runsAreWholePacks(layout, kFrom, 0, source, kLength);
+    if (packs)
+      launchStrided<kLength>(stream, to, from, layout);
+    else
+      launchStrided<1>(stream, to, from, layout);
   };
   if (!dispatchCommon(*this, strided)) forEachElement(stream, layout, CopyAny{destination, source, flips()});
 }

@@ -35,7 +35,8 @@ struct Tile {
 struct Cursor {
   int at, wrapFrom, pitch;
 
-  WS_DEVICE Cursor(const Image& image, int element) : wrapFrom(image.channels.divisor * image.pitch), pitch(image.pitch) {
+  WS_DEVICE Cursor(const Image& image, int element)
+      : wrapFrom(image.channels.divisor * image.pitch), pitch(image.pitch) {
     const auto [pixel, channel] = image.channels(element);
     at = channel * pitch + pixel;
   }
@@ -48,7 +49,9 @@ struct Cursor {
 };
 
 template <class To, class From>
-__global__ void __launch_bounds__(kBlock) splitChannels(To* to, const From* from, Image image, Indexer<2, int64_t> batches) {
+__global__ void __launch_bounds__(kBlock)
+    splitChannels(To* to, const From* from, Image image, Indexer<2, int64_t> batches) {
+  awaitEarlierKernels();
   constexpr int kIn = kPackLength<From>, kOut = kPackLength<To>;
   From* planes = reinterpret_cast<From*>(dynamicShared());
   const Tile tile(image, batches);
@@ -82,7 +85,9 @@ __global__ void __launch_bounds__(kBlock) splitChannels(To* to, const From* from
 }
 
 template <class To, class From>
-__global__ void __launch_bounds__(kBlock) joinChannels(To* to, const From* from, Image image, Indexer<2, int64_t> batches) {
+__global__ void __launch_bounds__(kBlock)
+    joinChannels(To* to, const From* from, Image image, Indexer<2, int64_t> batches) {
+  awaitEarlierKernels();
   constexpr int kIn = kPackLength<From>, kOut = kPackLength<To>;
   From* planes = reinterpret_cast<From*>(dynamicShared());
   const Tile tile(image, batches);
@@ -115,6 +120,43 @@ __global__ void __launch_bounds__(kBlock) joinChannels(To* to, const From* from,
   }
 }
 
+// RGB and RGBA need no shared memory: a thread reads the pixels of one pack of each plane, and sorts them in registers.
+template <class To, class From, int Channels>
+__global__ void __launch_bounds__(kBlock) splitColours(To* to, const From* from, int64_t planeStride,
+                                                       Divider<int64_t> packsPerPlane, Indexer<2, int64_t> batches) {
+  constexpr int N = kPackLength<To>;
+  awaitEarlierKernels();
+  const auto [batch, pack] = packsPerPlane(int64_t(blockIdx.x) * kBlock + threadIdx.x);
+  if (batch >= batches.size) return;
+  const auto starts = batches(batch);
+  Pack<From, N> pixels[Channels];
+#pragma unroll
+  for (int i = 0; i < Channels; ++i)
+    pixels[i] = Pack<From, N>::load(from + starts.of[kFrom] + (pack * Channels + i) * N);
+#pragma unroll
+  for (int channel = 0; channel < Channels; ++channel) {
+    From values[N];
+#pragma unroll
+    for (int j = 0; j < N; ++j) values[j] = pixels[(j * Channels + channel) / N][(j * Channels + channel) % N];
+    Pack<From, N>::of(values).template as<To>().store(to + starts.of[kTo] + channel * planeStride + pack * N);
+  }
+}
+
+template <class To, class From>
+bool trySplitColours(Stream& stream, To* to, const From* from, const Layout<2>& layout, int dim) {
+  constexpr int N = kPackLength<To>;
+  const int64_t channels = layout.shape[dim];
+  const Layout<2> batches = batchOf(layout, dim);
+  bool suits = (channels == 3 || channels == 4) && runsAreWholePacks(layout, kTo, 0, {to, dtypeOf<To>()}, N) &&
+               isAligned(from, N * sizeof(From));
+  for (int other = 0; other < batches.rank; ++other) suits &= batches.strides[kFrom][other] % N == 0;
+  if (!suits) return false;
+  launch(stream, channels == 3 ? splitColours<To, From, 3> : splitColours<To, From, 4>,
+         {divideUp(layout.size / channels / N, kBlock)}, to, from, layout.strides[kTo][dim],
+         Divider<int64_t>(layout.shape[0] / N), Indexer<2, int64_t>(batches));
+  return true;
+}
+
 }  // namespace
 
 bool copyFewChannels(Stream& stream, const Copy& copy, const Layout<2>& layout, int dim) {
@@ -122,23 +164,31 @@ bool copyFewChannels(Stream& stream, const Copy& copy, const Layout<2>& layout, 
   const int channelDim = splits ? dim : 0, pixelDim = splits ? 0 : dim;
   const int interleaved = splits ? kFrom : kTo, planar = splits ? kTo : kFrom;
   const int64_t channels = layout.shape[channelDim], pixels = layout.shape[pixelDim];
-  if (channels > kMostChannels || pixels < kFewestPixels || layout.strides[interleaved][pixelDim] != channels) return false;
+  if (channels > kMostChannels || pixels < kFewestPixels || layout.strides[interleaved][pixelDim] != channels)
+    return false;
 
   return dispatchCommon(copy, [&](auto* to, auto* from) {
+    if (splits && trySplitColours(stream, to, from, layout, dim)) return;
     constexpr int kIn = kPackBytes / sizeof *from, kOut = kPackBytes / sizeof *to, kPadding = 16;
-    // Tiles of about equal size, each a multiple of 16 pixels so that all keep the alignment of the first.
-    const int64_t mostPixels = kBlock * kUnroll * kIn / channels / kPadding * kPadding;
-    const int tilePixels = int(roundUp(divideUp(pixels, divideUp(pixels, mostPixels)), kPadding));
+    // Tiles of about equal size, each a multiple of 32 pixels so that all keep the first one's alignment to sectors.
+    const int64_t mostPixels = kBlock * kUnroll * kIn / channels / kWarp * kWarp;
+    const int tilePixels = int(roundUp(divideUp(pixels, divideUp(pixels, mostPixels)), kWarp));
     const int64_t tiles = divideUp(pixels, tilePixels);
     // An odd number of packs per plane spreads the channels over the banks.
     const int pitch = ((tilePixels + kPadding) / kIn | 1) * kIn;
-    const Image image{pixels, layout.strides[planar][channelDim], tilePixels, pitch, Divider<int32_t>(channels), Divider<int32_t>(tiles),
-                      Divider<int32_t>(splits ? tilePixels / kOut + 1 : tilePixels / kIn)};
+    const Image image{pixels,
+                      layout.strides[planar][channelDim],
+                      tilePixels,
+                      pitch,
+                      Divider<int32_t>(channels),
+                      Divider<int32_t>(tiles),
+                      Divider<int32_t>(splits ? roundUp(tilePixels / kOut + 1, kPacksPerLine) : tilePixels / kIn)};
     const Layout<2> batches = batchOf(layout, dim);
     using To = std::remove_reference_t<decltype(*to)>;
     using From = std::decay_t<decltype(*from)>;
     launch(stream, splits ? splitChannels<To, From> : joinChannels<To, From>,
-           {tiles * batches.size, kBlock, int(channels * pitch * sizeof(From))}, to, from, image, Indexer<2, int64_t>(batches));
+           {tiles * batches.size, kBlock, int(channels * pitch * sizeof(From))}, to, from, image,
+           Indexer<2, int64_t>(batches));
   });
 }
 

@@ -29,7 +29,9 @@ void warpstep::Fill::runOnCuda(cuda::Stream& stream) const {
   dispatchWidth(sizeOf(destination.dtype), [&](auto tag) {
     using Bits = WS_TYPE(tag);
     const cuda::Filler<Bits> filler{destination.as<Bits>(), Bits(bits())};
-    if (layout.rank == 1 && layout.strides[0][0] == 1) cuda::mapContiguous(stream, filler, layout.size, true);
-    else cuda::forEachElement(stream, layout, filler);
+    if (layout.rank == 1 && layout.strides[0][0] == 1)
+      cuda::mapContiguous(stream, filler, layout.size, true);
+    else
+      cuda::forEachElement(stream, layout, filler);
   });
 }

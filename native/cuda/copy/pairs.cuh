@@ -16,25 +16,25 @@ struct CastList {};
 using CommonCasts = CastList<Cast<Half, float>, Cast<float, Half>, Cast<BFloat16, float>, Cast<float, BFloat16>,
                              Cast<Half, uint8_t>, Cast<BFloat16, uint8_t>, Cast<float, uint8_t>>;
 // When contiguous.
-using OtherCasts = CastList<Cast<E5M2, float>, Cast<E5M2, Half>, Cast<E5M2, BFloat16>, Cast<float, E5M2>, Cast<Half, E5M2>,
-                            Cast<BFloat16, E5M2>, Cast<Half, BFloat16>, Cast<BFloat16, Half>, Cast<float, double>,
-                            Cast<double, float>, Cast<int32_t, int64_t>, Cast<int64_t, int32_t>>;
+using OtherCasts = CastList<Cast<E5M2, float>, Cast<E5M2, Half>, Cast<E5M2, BFloat16>, Cast<float, E5M2>,
+                            Cast<Half, E5M2>, Cast<BFloat16, E5M2>, Cast<Half, BFloat16>, Cast<BFloat16, Half>,
+                            Cast<float, double>, Cast<double, float>, Cast<int32_t, int64_t>, Cast<int64_t, int32_t>>;
 
 // Calls fn(destination, source) with typed pointers and returns true, if the copy is one of the casts.
 template <class... To, class... From, class Fn>
 bool dispatchCast(CastList<Cast<To, From>...>, const Copy& copy, Fn&& fn) {
   const auto& [to, from] = copy;
   return !copy.flips().any() && ((to.dtype == dtypeOf<To>() && from.dtype == dtypeOf<From>() &&
-                                  (fn(to.as<To>(), from.as<const From>()), true)) || ...);
+                                  (fn(to.as<To>(), from.as<const From>()), true)) ||
+                                 ...);
 }
 
 // The same for a common cast, or a copy that changes no bits.
 template <class Fn>
 bool dispatchCommon(const Copy& copy, Fn&& fn) {
   if (!copy.movesBitsOnly()) return dispatchCast(CommonCasts{}, copy, fn);
-  dispatchWidth(sizeOf(copy.source.dtype), [&](auto tag) {
-    fn(copy.destination.as<WS_TYPE(tag)>(), copy.source.as<const WS_TYPE(tag)>());
-  });
+  dispatchWidth(sizeOf(copy.source.dtype),
+                [&](auto tag) { fn(copy.destination.as<WS_TYPE(tag)>(), copy.source.as<const WS_TYPE(tag)>()); });
   return true;
 }
 

@@ -14,19 +14,21 @@ struct Plane {
   int64_t width, height;
   int64_t toStrideY, fromStrideX;
   Divider<int32_t> tilesAcross, tilesDown;
-  bool acrossFirst;
 };
 
 template <class To, class From, bool Packed, int Width, int Height>
-__global__ void __launch_bounds__(kBlock) transposeTiles(To* to, const From* from, Plane plane, Indexer<2, int64_t> batches) {
+__global__ void __launch_bounds__(kBlock)
+    transposeTiles(To* to, const From* from, Plane plane, Indexer<2, int64_t> batches) {
+  awaitEarlierKernels();
   constexpr int kIn = Packed ? kPackLength<From> : 1, kOut = Packed ? kPackLength<To> : 1;
   // One more word per row, so that a column spreads over the banks.
   __shared__ To tile[Height][Width + (sizeof(To) < 4 ? 4 / sizeof(To) : 1)];
 
-  const auto [rest, inner] = (plane.acrossFirst ? plane.tilesAcross : plane.tilesDown)(blockIdx.x);
-  const auto [batch, outer] = (plane.acrossFirst ? plane.tilesDown : plane.tilesAcross)(rest);
-  const int64_t left = int64_t(plane.acrossFirst ? inner : outer) * Width, top = int64_t(plane.acrossFirst ? outer : inner) * Height;
-  const int width = int(std::min<int64_t>(Width, plane.width - left)), height = int(std::min<int64_t>(Height, plane.height - top));
+  const auto [rest, across] = plane.tilesAcross(blockIdx.x);
+  const auto [batch, down] = plane.tilesDown(rest);
+  const int64_t left = int64_t(across) * Width, top = int64_t(down) * Height;
+  const int width = int(std::min<int64_t>(Width, plane.width - left)),
+            height = int(std::min<int64_t>(Height, plane.height - top));
   const auto starts = batches(batch);
 
   constexpr int kReadsDown = Height / kIn, kColumnsAtOnce = kBlock / kReadsDown, kReads = Width / kColumnsAtOnce;
@@ -59,10 +61,11 @@ __global__ void __launch_bounds__(kBlock) transposeTiles(To* to, const From* fro
 template <bool Packed, int Width, int Height, class To, class From>
 void launchTiles(Stream& stream, To* to, const From* from, const Layout<2>& layout, int dim) {
   const int64_t across = divideUp(layout.shape[0], Width), down = divideUp(layout.shape[dim], Height);
-  const Plane plane{layout.shape[0], layout.shape[dim], layout.strides[kTo][dim], layout.strides[kFrom][0],
-                    Divider<int32_t>(across), Divider<int32_t>(down), tune("T_ACROSS", 1) == 1};
+  const Plane plane{layout.shape[0],          layout.shape[dim],        layout.strides[kTo][dim],
+                    layout.strides[kFrom][0], Divider<int32_t>(across), Divider<int32_t>(down)};
   const Layout<2> batches = batchOf(layout, dim);
-  launch(stream, transposeTiles<To, From, Packed, Width, Height>, {across * down * batches.size}, to, from, plane, Indexer<2, int64_t>(batches));
+  launch(stream, transposeTiles<To, From, Packed, Width, Height>, {across * down * batches.size}, to, from, plane,
+         Indexer<2, int64_t>(batches));
 }
 
 }  // namespace
@@ -72,16 +75,10 @@ bool copyByTiles(Stream& stream, const Copy& copy, const Layout<2>& layout, int 
   return dispatchCommon(copy, [&](auto* to, auto* from) {
     const bool packed = runsAreWholePacks(layout, kTo, 0, copy.destination, kPackBytes / sizeof *to) &&
                         runsAreWholePacks(layout, kFrom, dim, copy.source, kPackBytes / sizeof *from);
-    if constexpr (sizeof *to <= 4) if (!packed && tune("T_TILE", 0) == 1) return launchTiles<false, 128, 64>(stream, to, from, layout, dim);
-    if (!packed && tune("T_TILE", 0) == 2) return launchTiles<false, 128, 32>(stream, to, from, layout, dim);
-    if (!packed) return launchTiles<false, 64, 64>(stream, to, from, layout, dim);
-    if constexpr (sizeof *to == sizeof *from && sizeof *to <= 4) {
-      const int shape = tune("T_TILE", 0);
-      if (shape == 1) return launchTiles<true, 128, 64>(stream, to, from, layout, dim);
-      if (shape == 2) return launchTiles<true, 64, 128>(stream, to, from, layout, dim);
-      if constexpr (sizeof *to <= 2) if (shape == 3) return launchTiles<true, 128, 128>(stream, to, from, layout, dim);
-    }
-    launchTiles<true, 64, 64>(stream, to, from, layout, dim);
+    if (packed) return launchTiles<true, 64, 64>(stream, to, from, layout, dim);
+    // Misaligned rows are written in partial sectors at each edge of a tile, so a wider one has fewer of them.
+    if (layout.shape[0] > 64) return launchTiles<false, 128, 32>(stream, to, from, layout, dim);
+    launchTiles<false, 64, 64>(stream, to, from, layout, dim);
   });
 }
 

@@ -10,8 +10,10 @@ struct Count {
 };
 
 __global__ void countPositives(CountPositives op, GridTotal total) {
+  awaitEarlierKernels();
   int64_t positives = 0;
-  for (int64_t i = int64_t(blockIdx.x) * kBlock + threadIdx.x; i < op.count; i += int64_t(gridDim.x) * kBlock) positives += op.isPositive(i);
+  for (int64_t i = int64_t(blockIdx.x) * kBlock + threadIdx.x; i < op.count; i += int64_t(gridDim.x) * kBlock)
+    positives += op.isPositive(i);
   total.add(Count{op.out.as<float>()}, positives);
 }
 

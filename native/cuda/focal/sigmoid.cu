@@ -1,7 +1,7 @@
 // One read of the logits and one write of the gradient. With 16-bit logits, instructions are as scarce as bandwidth, so
 // the loop over elements knows nothing of labels. A block stages a tile in shared memory. A thread per row then solves
 // the row's positive and leaves -∞ in its place, whose loss and gradient as a negative are 0.
-#include "core/ops/focal.h"
+#include "cuda/focal/short_rows.h"
 #include "cuda/kernel/divider.cuh"
 #include "cuda/kernel/staging.cuh"
 #include "cuda/kernel/total.cuh"
@@ -9,7 +9,8 @@
 namespace warpstep::cuda {
 namespace {
 
-constexpr int kTileBytes = 16384, kMostRows = 1024;
+// Tuned on an H200.
+constexpr int kTileBytes = 32768, kNoteBytes = 8192, kBlocksPerMultiprocessor = 40;
 constexpr int kIgnoredRow = -2, kNoPositive = -1;
 
 enum class Variant {
@@ -17,8 +18,8 @@ enum class Variant {
   Aligned,
   // A pack may be misaligned, or reach into a second row.
   Ragged,
-  // That, with a loss or an upstream gradient for each element.
-  PerElement,
+  // That, with class weights, or a loss or an upstream gradient for each element.
+  General,
 };
 
 template <class W>
@@ -41,15 +42,18 @@ struct Tile {
 
 // Returns the sum of the positives' losses.
 template <bool Squared, class T, class W>
-WS_DEVICE W solvePositives(const SigmoidFocal& op, const Tile& tile, const char* labels, T* x, RowNote<W>* notes, W gradFactor) {
+WS_DEVICE W solvePositives(const SigmoidFocal& op, const Tile& tile, const char* labels, T* x, RowNote<W>* notes,
+                           W gradFactor) {
   W sum = 0;
   for (int row = threadIdx.x; row < tile.rows; row += kBlock) {
-    const int32_t label = op.checked(Integers::load<int64_t>(labels, op.labels.dtype, row), tile.firstRow + row, FaultKind::SigmoidLabel);
+    const int32_t label =
+        op.checked(Integers::load<int64_t>(labels, op.labels.dtype, row), tile.firstRow + row, FaultKind::SigmoidLabel);
     const W weight = op.weightOf<W>(label);
     const int place = row * int(op.classes) - tile.firstColumn + label;
     RowNote<W> note{weight * op.oneMinusAlpha.as<W>(), 0, 0, label < 0 ? kIgnoredRow : kNoPositive};
     if (label >= 0 && label < int(op.classes) && place >= 0 && place < tile.size) {
-      const auto [loss, grad] = op.solveElement<Squared>(tile.first + place, convert<W>(x[place]), true, weight, gradFactor);
+      const auto [loss, grad] = op.solveElement<Squared>(convert<W>(x[place]), true, weight,
+                                                         gradFactor * op.upstreamAt<W>(tile.first + place));
       note = {note.negativeWeight, loss, grad, place};
       x[place] = convert<T>(-INFINITY);
       sum += loss;
@@ -63,13 +67,13 @@ WS_DEVICE W solvePositives(const SigmoidFocal& op, const Tile& tile, const char*
 template <bool Squared, Variant Kind, int N, class T, class W>
 WS_DEVICE W solvePack(const SigmoidFocal& op, const Tile& tile, const T* x, int first, int count, int split,
                       const RowNote<W>& one, const RowNote<W>& two, W gradFactor) {
-  constexpr bool kAligned = Kind == Variant::Aligned, kPerElement = Kind == Variant::PerElement;
-  const auto pack = Pack<T, N>::template load<kAligned>(x + first, kAligned ? N : count);
+  constexpr bool kAligned = Kind == Variant::Aligned, kGeneral = Kind == Variant::General;
+  const auto pack =
+      kAligned || isAligned(x + first) ? Pack<T>::load(x + first) : Pack<T>::template load<false>(x + first, count);
   const auto noteOf = [&](int j) -> const RowNote<W>& { return kAligned || j < split ? one : two; };
   const auto counts = [&](int j) { return (kAligned || j < count) && noteOf(j).positive != kIgnoredRow; };
   W values[N], losses[N], grads[N], sum = 0;
-#pragma unroll
-  for (int j = 0; j < N; ++j) values[j] = convert<W>(pack[j]);
+  pack.widen(values);
   if ((!kAligned && count < N) || one.positive == kIgnoredRow || two.positive == kIgnoredRow) {
 #pragma unroll
     for (int j = 0; j < N; ++j) values[j] = counts(j) ? values[j] : W(-INFINITY);
@@ -79,27 +83,35 @@ WS_DEVICE W solvePack(const SigmoidFocal& op, const Tile& tile, const T* x, int 
 #pragma unroll
   for (int j = 0; j < N; ++j) {
     const auto term = sigmoidFocalTerm<Squared>(values[j], op.gamma.as<W>());
-    const W weight = kAligned || j < split ? one.negativeWeight : two.negativeWeight;
+    const W weight = !kGeneral || j < split ? one.negativeWeight : two.negativeWeight;
     losses[j] = weight * term.loss;
-    sum += kAligned ? term.loss : losses[j];
+    sum += kGeneral ? losses[j] : term.loss;
     grads[j] = weight * gradFactor * term.slope;
-    if (kPerElement && counts(j)) grads[j] *= op.upstreamAt<W>(tile.first + first + j);
+    if (kGeneral && op.upstream && counts(j)) grads[j] *= op.upstreamAt<W>(tile.first + first + j);
   }
 
   // The positives are stored over the pack, by the same thread.
   const auto store = [&](auto* out, const W(&results)[N], auto resultOf) {
     using Out = std::remove_reference_t<decltype(*out)>;
-    Pack<Out, N>::of(results).template store<kAligned>(out + first, kAligned ? N : count);
+    const auto rounded = Pack<Out, N>::of(results);
+    // Whole packs are aligned in the gradient.
+    if (kAligned || (!kGeneral && count == N))
+      rounded.store(out + first);
+    else
+      rounded.template store<false>(out + first, count);
     if (unsigned(one.positive - first) < unsigned(count)) out[one.positive] = convert<Out>(resultOf(one));
     if (!kAligned && unsigned(two.positive - first) < unsigned(count)) out[two.positive] = convert<Out>(resultOf(two));
   };
-  if (kPerElement && !op.reduced) store(op.loss.as<W>() + tile.first, losses, [](const auto& note) { return note.positiveLoss; });
+  if (kGeneral && !op.reduced)
+    store(op.loss.as<W>() + tile.first, losses, [](const auto& note) { return note.positiveLoss; });
   if (op.grad) store(op.grad.as<T>() + tile.first, grads, [](const auto& note) { return note.positiveGrad; });
-  return kAligned ? one.negativeWeight * sum : sum;
+  return kGeneral ? sum : one.negativeWeight * sum;
 }
 
 template <class T, int N, bool Squared, Variant Kind>
-__global__ void __launch_bounds__(kBlock, sizeof(T) == 8 ? 2 : 5) sigmoidFocal(SigmoidFocal op, Window<N> window, Tiling tiling, GridTotal total) {
+__global__ void __launch_bounds__(kBlock, sizeof(T) == 8 ? 2 : 5)
+    sigmoidFocal(SigmoidFocal op, Window<N> window, Tiling tiling, GridTotal total) {
+  awaitEarlierKernels();
   using W = Wide<T>;
   constexpr bool kAligned = Kind == Variant::Aligned;
   auto* notes = reinterpret_cast<RowNote<W>*>(dynamicShared() + tiling.logitPacks + tiling.labelPacks);
@@ -110,9 +122,11 @@ __global__ void __launch_bounds__(kBlock, sizeof(T) == 8 ? 2 : 5) sigmoidFocal(S
     const int size = int(std::min(start + tiling.packs * N, window.size) - first);
     const auto [firstRow, firstColumn] = tiling.far(first);
     const Tile tile{first, firstRow, size, int(firstColumn), tiling.near(int(firstColumn) + size - 1).quotient + 1};
-    T* x = reinterpret_cast<T*>(startStaging(dynamicShared(), op.logits.as<T>() + first, size * sizeof(T), threadIdx.x, kBlock));
-    const char* labels = startStaging(dynamicShared() + tiling.logitPacks, op.labels.as<char>() + firstRow * tiling.labelBytes,
-                                      tile.rows * tiling.labelBytes, threadIdx.x, kBlock);
+    T* x = reinterpret_cast<T*>(
+        startStaging(dynamicShared(), op.logits.as<T>() + first, size * sizeof(T), threadIdx.x, kBlock));
+    const char* labels =
+        startStaging(dynamicShared() + tiling.logitPacks, op.labels.as<char>() + firstRow * tiling.labelBytes,
+                     tile.rows * tiling.labelBytes, threadIdx.x, kBlock);
     finishStaging();
     __syncthreads();
     W tileSum = solvePositives<Squared>(op, tile, labels, x, notes, gradFactor);
@@ -132,27 +146,31 @@ __global__ void __launch_bounds__(kBlock, sizeof(T) == 8 ? 2 : 5) sigmoidFocal(S
   if (op.reduced) total.add(op, sum);
 }
 
-// Packs shrink until none can span three rows.
-template <class T, int N>
-void launchSigmoid(Stream& stream, const SigmoidFocal& op) {
-  if constexpr (N > 2) {
-    if (op.classes + 1 < N) return launchSigmoid<T, N / 2>(stream, op);
-  }
+// A row is at least a pack, so no pack spans three.
+template <class T, int N = kPackLength<T>>
+void launchOnPacks(Stream& stream, const SigmoidFocal& op) {
   using Note = RowNote<Wide<T>>;
   const Window<N> window(op.grad ? op.grad.as<T>() : op.reduced ? op.logits.as<T>() : nullptr, op.rows * op.classes);
-  const int mostRows = kMostRows * 16 / sizeof(Note), labelBytes = sizeOf(op.labels.dtype);
-  const int packs = int(std::min<int64_t>(tune("T_SIG_TILE", kTileBytes) / sizeof(T), mostRows * op.classes) / (kBlock * N)) * kBlock;
+  const int labelBytes = sizeOf(op.labels.dtype);
+  const int packs =
+      int(std::min<int64_t>(kTileBytes / sizeof(T), kNoteBytes / sizeof(Note) * op.classes) / (kBlock * N)) * kBlock;
   const int rows = int((packs * N - 1) / op.classes) + 2;
-  const Tiling tiling{packs, stagedPacks(packs * N * sizeof(T)), stagedPacks(rows * labelBytes), labelBytes, divideUp(window.packs(), packs),
-                      Divider<int64_t>(op.classes), Divider<int32_t>(op.classes)};
+  const Tiling tiling{packs,
+                      stagedPacks(packs * N * sizeof(T)),
+                      stagedPacks(rows * labelBytes),
+                      labelBytes,
+                      divideUp(window.packs(), packs),
+                      Divider<int64_t>(op.classes),
+                      Divider<int32_t>(op.classes)};
   const int sharedBytes = (tiling.logitPacks + tiling.labelPacks) * kPackBytes + rows * sizeof(Note);
   const bool aligned = op.classes % N == 0 && window.isWhole() && isAligned(op.logits.data, N * sizeof(T));
-  const GridTotal total(stream, cappedBlocks(stream, tiling.tiles, tune("T_SIG_CAP", 40)));
+  const GridTotal total(stream, cappedBlocks(stream, tiling.tiles, kBlocksPerMultiprocessor));
   dispatchFlag(op.gamma.wide == 2, [&](auto squared) {
     constexpr bool kSquared = decltype(squared)::value;
-    const auto kernel = !op.reduced || op.upstream ? sigmoidFocal<T, N, kSquared, Variant::PerElement>
-                        : aligned                  ? sigmoidFocal<T, N, kSquared, Variant::Aligned>
-                                                   : sigmoidFocal<T, N, kSquared, Variant::Ragged>;
+    const auto kernel = !op.reduced || op.upstream || (op.weight && !aligned)
+                            ? sigmoidFocal<T, N, kSquared, Variant::General>
+                        : aligned ? sigmoidFocal<T, N, kSquared, Variant::Aligned>
+                                  : sigmoidFocal<T, N, kSquared, Variant::Ragged>;
     launch(stream, kernel, {total.blocks, kBlock, sharedBytes}, op, window, tiling, total);
   });
   if (op.reduced) total.finish(stream, static_cast<const FocalProblem&>(op));
@@ -162,5 +180,6 @@ void launchSigmoid(Stream& stream, const SigmoidFocal& op) {
 }  // namespace warpstep::cuda
 
 void warpstep::SigmoidFocal::runOnCuda(cuda::Stream& stream) const {
-  dispatch(Floats{}, logits.dtype, [&](auto tag) { cuda::launchSigmoid<WS_TYPE(tag), cuda::kPackLength<WS_TYPE(tag)>>(stream, *this); });
+  if (cuda::launchOnShortRows(stream, *this)) return;
+  dispatch(Floats{}, logits.dtype, [&](auto tag) { cuda::launchOnPacks<WS_TYPE(tag)>(stream, *this); });
 }

@@ -23,8 +23,10 @@ struct Divider {
   };
   WS_DEVICE Result operator()(Int value) const {
     Unsigned high;
-    if constexpr (sizeof(Int) == 4) high = __umulhi(value, multiplier);
-    else high = __umul64hi(value, multiplier);
+    if constexpr (sizeof(Int) == 4)
+      high = __umulhi(value, multiplier);
+    else
+      high = __umul64hi(value, multiplier);
     const Int quotient = Int((high + Unsigned(value)) >> shift);
     return {quotient, value - quotient * divisor};
   }

@@ -18,9 +18,12 @@ struct FloatPack {
 #pragma unroll
       for (int i = 0; i < pack.kWords; ++i) raw.words[i] = pack.words[i];
     };
-    if (dtype == DType::Float32) take(uint32_t{});
-    else if (dtype == DType::E5M2) take(uint8_t{});
-    else take(uint16_t{});
+    if (dtype == DType::Float32)
+      take(uint32_t{});
+    else if (dtype == DType::E5M2)
+      take(uint8_t{});
+    else
+      take(uint16_t{});
     return raw;
   }
 
@@ -29,13 +32,13 @@ struct FloatPack {
       Pack<decltype(zero), N> pack;
 #pragma unroll
       for (int i = 0; i < pack.kWords; ++i) pack.words[i] = words[i];
-#pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = convert<float>(pack[i]);
+      pack.widen(values);
     });
   }
 
   WS_DEVICE static void store(void* array, DType dtype, int64_t first, const float (&values)[N]) {
-    forType(dtype, [&](auto zero) { Pack<decltype(zero), N>::of(values).store(static_cast<decltype(zero)*>(array) + first); });
+    forType(dtype,
+            [&](auto zero) { Pack<decltype(zero), N>::of(values).store(static_cast<decltype(zero)*>(array) + first); });
   }
 
   WS_INLINE static bool holds(DType dtype) { return dtype >= DType::Float32 && dtype <= DType::E5M2; }
@@ -43,10 +46,14 @@ struct FloatPack {
  private:
   template <class Fn>
   WS_DEVICE static void forType(DType dtype, Fn fn) {
-    if (dtype == DType::Float32) fn(float{});
-    else if (dtype == DType::Float16) fn(Half{});
-    else if (dtype == DType::BFloat16) fn(BFloat16{});
-    else fn(E5M2{});
+    if (dtype == DType::Float32)
+      fn(float{});
+    else if (dtype == DType::Float16)
+      fn(Half{});
+    else if (dtype == DType::BFloat16)
+      fn(BFloat16{});
+    else
+      fn(E5M2{});
   }
 };
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/dispatch.h"
-#include "cuda/kernel/tune.h"
+
 #include "cuda/runtime/stream.h"
 
 #define WS_DEVICE __device__ __forceinline__
@@ -20,19 +20,35 @@ struct Grid {
   int sharedBytes = 0;
 };
 
+// Every kernel starts with this. From Hopper on, a kernel's blocks may take their places while the kernel before it is
+// still finishing, which hides the gap between the two; here they wait for its results, and let the next one line up.
+WS_DEVICE void awaitEarlierKernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 template <class... Parameters, class... Arguments>
 void launch(Stream& stream, void (*kernel)(Parameters...), Grid grid, const Arguments&... arguments) {
   if (grid.blocks == 0) return;
   require(grid.blocks <= INT32_MAX, "the tensor is too large for one launch");
-  kernel<<<unsigned(grid.blocks), grid.threads, grid.sharedBytes, stream.handle()>>>(arguments...);
-  check(cudaGetLastError());
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      dim3(unsigned(grid.blocks)),         dim3(grid.threads), size_t(grid.sharedBytes), stream.handle(), &overlap,
+      stream.properties().overlapsLaunches};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
 // Compiles `fn` for both values of a flag, so that neither version tests it.
 template <class Fn>
 WS_DEVICE void dispatchOnDevice(bool flag, Fn fn) {
-  if (flag) fn(std::true_type{});
-  else fn(std::false_type{});
+  if (flag)
+    fn(std::true_type{});
+  else
+    fn(std::false_type{});
 }
 
 // For a grid-stride loop: no more than `perMultiprocessor` blocks for each, and at least one.

@@ -5,22 +5,25 @@
 
 namespace warpstep::cuda {
 
+constexpr int kMapUnroll = 2;
+
 // A Map has:
 //   kLength             elements per pack
 //   out                 the output array
 //   load<Aligned>(first, count)   its inputs' packs
 //   operator()(packs)   the output's pack
-template <class Map, bool Aligned, int Unroll>
+template <class Map, bool Aligned>
 __global__ void __launch_bounds__(kBlock) mapPacks(Map map, Window<Map::kLength> window) {
-  const int64_t base = int64_t(blockIdx.x) * (kBlock * Unroll) + threadIdx.x;
-  decltype(map.template load<Aligned>(0, 0)) inputs[Unroll];
+  awaitEarlierKernels();
+  const int64_t base = int64_t(blockIdx.x) * (kBlock * kMapUnroll) + threadIdx.x;
+  decltype(map.template load<Aligned>(0, 0)) inputs[kMapUnroll];
 #pragma unroll
-  for (int i = 0; i < Unroll; ++i) {
+  for (int i = 0; i < kMapUnroll; ++i) {
     const auto span = window.template span<Aligned>(base + i * kBlock);
     inputs[i] = map.template load<Aligned>(span.first, span.count);
   }
 #pragma unroll
-  for (int i = 0; i < Unroll; ++i) {
+  for (int i = 0; i < kMapUnroll; ++i) {
     const auto span = window.template span<Aligned>(base + i * kBlock);
     map(inputs[i]).template store<Aligned>(map.out + span.first, span.count);
   }
@@ -29,12 +32,8 @@ __global__ void __launch_bounds__(kBlock) mapPacks(Map map, Window<Map::kLength>
 template <class Map>
 void mapContiguous(Stream& stream, const Map& map, int64_t size, bool inputsAligned) {
   const Window<Map::kLength> window(map.out, size);
-  const auto run = [&](auto kernel, int unroll) { launch(stream, kernel, {divideUp(window.packs(), kBlock * unroll)}, map, window); };
-  const int unroll = tune("T_MAP", 2);
-  if (!inputsAligned || !window.isWhole()) run(mapPacks<Map, false, 2>, 2);
-  else if (unroll == 1) run(mapPacks<Map, true, 1>, 1);
-  else if (unroll == 2) run(mapPacks<Map, true, 2>, 2);
-  else run(mapPacks<Map, true, 4>, 4);
+  launch(stream, inputsAligned && window.isWhole() ? mapPacks<Map, true> : mapPacks<Map, false>,
+         {divideUp(window.packs(), kBlock * kMapUnroll)}, map, window);
 }
 
 }  // namespace warpstep::cuda

@@ -5,15 +5,24 @@
 
 namespace warpstep::cuda {
 
-constexpr int kPackBytes = 16;
+constexpr int kPackBytes = 16, kPacksPerLine = 8;
 template <class T>
 constexpr int kPackLength = kPackBytes / sizeof(T);
 
 template <int Bytes>
-using RawBits = std::conditional_t<Bytes == 1, uint8_t, std::conditional_t<Bytes == 2, uint16_t,
-                std::conditional_t<Bytes == 4, uint32_t, std::conditional_t<Bytes == 8, uint2, uint4>>>>;
+using RawBits = std::conditional_t<
+    Bytes == 1, uint8_t,
+    std::conditional_t<Bytes == 2, uint16_t,
+                       std::conditional_t<Bytes == 4, uint32_t, std::conditional_t<Bytes == 8, uint2, uint4>>>>;
 
-WS_INLINE bool isAligned(const void* pointer, int bytes = kPackBytes) { return reinterpret_cast<uintptr_t>(pointer) % bytes == 0; }
+WS_INLINE bool isAligned(const void* pointer, int bytes = kPackBytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
+// How many packs into its cache line a pointer is. Threads that start that many packs early move whole lines.
+WS_DEVICE int packsIntoLine(const void* pointer) {
+  return int(reinterpret_cast<uintptr_t>(pointer) / kPackBytes % kPacksPerLine);
+}
 
 // For a pointer that was itself loaded, which the compiler would otherwise have to treat as possibly shared.
 template <class T>
@@ -34,8 +43,10 @@ struct Pack {
   uint32_t words[kWords];
 
   WS_DEVICE T operator[](int i) const {
-    if constexpr (sizeof(T) == 8) return bitCast<T>(uint2{words[2 * i], words[2 * i + 1]});
-    else return bitCast<T>(RawBits<sizeof(T)>(words[i * sizeof(T) / 4] >> 8 * (i * sizeof(T) % 4)));
+    if constexpr (sizeof(T) == 8)
+      return bitCast<T>(uint2{words[2 * i], words[2 * i + 1]});
+    else
+      return bitCast<T>(RawBits<sizeof(T)>(words[i * sizeof(T) / 4] >> 8 * (i * sizeof(T) % 4)));
   }
 
   template <class From>
@@ -52,10 +63,17 @@ struct Pack {
         pack.words[2 * i] = halves.x;
         pack.words[2 * i + 1] = halves.y;
       } else {
-        pack.words[i * sizeof(T) / 4] |= uint32_t(bitCast<RawBits<sizeof(T)>>(convert<T>(values[i]))) << 8 * (i * sizeof(T) % 4);
+        pack.words[i * sizeof(T) / 4] |= uint32_t(bitCast<RawBits<sizeof(T)>>(convert<T>(values[i])))
+                                         << 8 * (i * sizeof(T) % 4);
       }
     }
     return pack;
+  }
+
+  template <class W>
+  WS_DEVICE void widen(W (&values)[N]) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = convert<W>((*this)[i]);
   }
 
   template <class To>
@@ -64,8 +82,7 @@ struct Pack {
       return *this;
     } else {
       std::conditional_t<kIsNarrowFloat<T> || sizeof(T) == 1, float, T> values[N];
-#pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = convert<std::remove_reference_t<decltype(values[0])>>((*this)[i]);
+      widen(values);
       return Pack<To, N>::of(values);
     }
   }
@@ -97,7 +114,8 @@ struct Pack {
         for (int i = 0; i < kWords + step; ++i) cover[i] = skew & 4 * step ? cover[i + step] : cover[i];
       }
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) pack.words[i] = sizeof(T) < 4 ? __funnelshift_r(cover[i], cover[i + 1], 8 * skew) : cover[i];
+      for (int i = 0; i < kWords; ++i)
+        pack.words[i] = sizeof(T) < 4 ? __funnelshift_r(cover[i], cover[i + 1], 8 * skew) : cover[i];
     }
     return pack;
   }
@@ -107,8 +125,7 @@ struct Pack {
   WS_DEVICE void store(T* to, int count = N) const {
     if (Aligned || N == 1 ? count > 0 : count == N && isAligned(to, kAccessBytes)) {
 #pragma unroll
-      // An intrinsic, since the compiler splits a plain assignment back into words when it sees fit.
-      for (int i = 0; i < kAccesses; ++i) __stwb(reinterpret_cast<Access*>(to) + i, written(words + i * kAccessWords));
+      for (int i = 0; i < kAccesses; ++i) write(reinterpret_cast<Access*>(to) + i, words + i * kAccessWords);
     } else if (!Aligned && N > 1) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
@@ -117,9 +134,11 @@ struct Pack {
     }
   }
 
- WS_DEVICE void storeShared(T* to) const {
-    static_assert(kAccesses == 1);
-    *reinterpret_cast<Access*>(to) = written(words);
+  WS_DEVICE void storeShared(T* to) const {
+    static_assert(kBytes == kPackBytes);
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(unsigned(__cvta_generic_to_shared(to))),
+                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
   }
 
  private:
@@ -128,10 +147,17 @@ struct Pack {
     if constexpr (kAccessWords >= 2) into[0] = bits.x, into[1] = bits.y;
     if constexpr (kAccessWords == 4) into[2] = bits.z, into[3] = bits.w;
   }
-  WS_DEVICE static Access written(const uint32_t* from) {
-    if constexpr (kAccessWords == 1) return Access(from[0]);
-    else if constexpr (kAccessWords == 2) return {from[0], from[1]};
-    else return {from[0], from[1], from[2], from[3]};
+  // In PTX, since the compiler splits a plain assignment back into words when it sees fit.
+  WS_DEVICE static void write(Access* to, const uint32_t* from) {
+    if constexpr (kAccessWords == 1) {
+      *to = Access(from[0]);
+    } else if constexpr (kAccessWords == 2) {
+      asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(from[0]), "r"(from[1]) : "memory");
+    } else {
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(from[0]), "r"(from[1]), "r"(from[2]),
+                   "r"(from[3])
+                   : "memory");
+    }
   }
 };
 
@@ -143,7 +169,8 @@ struct Window {
   int lead;
 
   template <class T>
-  WS_INLINE Window(const T* array, Index size) : size(size), lead(int(reinterpret_cast<uintptr_t>(array) / sizeof(T) % N)) {}
+  WS_INLINE Window(const T* array, Index size)
+      : size(size), lead(int(reinterpret_cast<uintptr_t>(array) / sizeof(T) % N)) {}
 
   WS_INLINE Index packs() const { return size == 0 ? 0 : (lead + size + N - 1) / N; }
   WS_INLINE bool isWhole() const { return lead == 0 && size % N == 0; }

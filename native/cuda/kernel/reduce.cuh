@@ -9,12 +9,16 @@ constexpr unsigned kAllLanes = 0xffffffff;
 
 struct Plus {
   template <class T>
-  WS_DEVICE T operator()(T a, T b) const { return a + b; }
+  WS_DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
 };
 
 struct Maximum {
   template <class T>
-  WS_DEVICE T operator()(T a, T b) const { return fmax(a, b); }
+  WS_DEVICE T operator()(T a, T b) const {
+    return fmax(a, b);
+  }
 };
 
 template <class T>

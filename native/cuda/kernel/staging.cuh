@@ -21,7 +21,9 @@ WS_DEVICE char* startStaging(uint4* into, const void* from, int bytes, int threa
   const char* base = static_cast<const char*>(from) - lead;
   char* target = reinterpret_cast<char*>(into);
 #pragma unroll 1
-  for (int at = thread * kPackBytes; at < lead + bytes; at += threads * kPackBytes) __pipeline_memcpy_async(target + at, base + at, kPackBytes);
+  for (int at = (thread - packsIntoLine(base)) * kPackBytes; at < lead + bytes; at += threads * kPackBytes) {
+    if (at >= 0) __pipeline_memcpy_async(target + at, base + at, kPackBytes);
+  }
   return target + lead;
 }
 

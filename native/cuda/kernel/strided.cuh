@@ -62,6 +62,7 @@ void forEachSmallPiece(const Layout<Views>& layout, const Run& run, std::array<i
 
 template <int Views, class Visit>
 __global__ void visitElements(Indexer<Views> indexer, std::array<int64_t, Views> starts, Visit visit) {
+  awaitEarlierKernels();
   const int32_t index = blockIdx.x * kBlock + threadIdx.x;
   if (index >= indexer.size) return;
   const auto offsets = indexer(index);

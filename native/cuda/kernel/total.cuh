@@ -6,6 +6,7 @@ namespace warpstep::cuda {
 
 template <class Owner>
 __global__ void finishTotal(Owner owner, const double* partials, int64_t count) {
+  awaitEarlierKernels();
   const double total = sumPartials(partials, count);
   if (threadIdx.x == 0) owner.storeTotal(total);
 }
@@ -23,8 +24,10 @@ struct GridTotal {
   WS_DEVICE void add(const Owner& owner, T value) const {
     value = reduceBlock(value);
     if (threadIdx.x != 0) return;
-    if (blocks == 1) owner.storeTotal(double(value));
-    else partials[blockIdx.x] = double(value);
+    if (blocks == 1)
+      owner.storeTotal(double(value));
+    else
+      partials[blockIdx.x] = double(value);
   }
 
   template <class Owner>

@@ -1,7 +1,6 @@
 #include "cuda/runtime/device.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "cuda/runtime/graph.h"
 #include "cuda/runtime/pinned.h"
@@ -9,8 +8,6 @@
 
 namespace warpstep::cuda {
 namespace {
-
-constexpr int kTuringSharedBytes = 64 * 1024;
 
 size_t blockSize(size_t bytes) { return roundUp(std::max<size_t>(bytes, 1), 16); }
 
@@ -40,22 +37,10 @@ std::shared_ptr<void> faultRecordOf(int index) {
   return allocatePinned(sizeof(FaultRecord));
 }
 
-int attribute(cudaDeviceAttr which, int index) {
-  int value = 0;
-  check(cudaDeviceGetAttribute(&value, which, index));
-  return value;
-}
-
 }  // namespace
 
 Device::Device(int index) : warpstep::Device(index, faultRecordOf(index)) {
-  properties_ = {attribute(cudaDevAttrMultiProcessorCount, index),
-                 attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index),
-                 attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)};
-  // Lets tests on a new card take the paths that the oldest supported one would.
-  if (const char* portable = std::getenv("WARPSTEP_PORTABLE"); portable && portable == std::string("1")) {
-    properties_.sharedBytesPerMultiprocessor = properties_.sharedBytesPerBlock = kTuringSharedBytes;
-  }
+  properties_ = readProperties(index);
   size_t freeBytes = 0;
   check(cudaMemGetInfo(&freeBytes, &totalBytes_));
 

@@ -8,9 +8,13 @@ namespace warpstep::cuda {
 // What kernels are chosen by.
 struct Properties {
   int multiprocessors;
-  int sharedBytesPerMultiprocessor;
+
   int sharedBytesPerBlock;
+  bool overlapsLaunches;
 };
+
+// Of the current device.
+Properties readProperties(int index);
 
 class Device final : public warpstep::Device {
  public:
@@ -27,7 +31,7 @@ class Device final : public warpstep::Device {
   cudaStream_t callbackStream() const { return callbacks_; }
   cudaStream_t freeingStream() const { return freeing_; }
 
-  // The state of a library that is loaded on first use, such as a cuBLAS handle.
+  // matmul's cuBLAS handle and plans, made on first use.
   std::shared_ptr<void> blas;
 
  private:

@@ -43,7 +43,8 @@ struct Nccl {
 
   // The first call that succeeds decides which library the process uses.
   static const Nccl& load(const std::string& path) {
-    static const Nccl loaded(Library("NCCL, which groups of GPUs need,", path.empty() ? "WARPSTEP_NCCL" : "the ncclPath option",
+    static const Nccl loaded(Library("NCCL, which groups of GPUs need,",
+                                     path.empty() ? "WARPSTEP_NCCL" : "the ncclPath option",
                                      {path.empty() ? "libnccl.so.2" : path},
                                      "Install NCCL 2.18 or newer (NVIDIA's libnccl2 package, or conda-forge's nccl)"));
     return loaded;

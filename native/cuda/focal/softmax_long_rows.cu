@@ -1,14 +1,14 @@
 // Long rows, a block for each. As much of the row as fits waits in shared memory between the pass that sums it and the
-// pass that writes its gradient; the rest is read twice, the second time partly from L2. As the second pass frees a
-// pack of shared memory, the block's next row is fetched into it.
-#include "cuda/focal/softmax.h"
+// pass that writes its gradient; the rest is read twice, the second time partly from L2.
+#include "cuda/focal/short_rows.h"
 #include "cuda/kernel/staging.cuh"
 #include "cuda/kernel/total.cuh"
 
 namespace warpstep::cuda {
 namespace {
 
-constexpr int kMostThreads = 1024, kUnroll = 4;
+// Tuned on an H200. Many blocks that come and go beat one wave that fetches ahead.
+constexpr int kMostThreads = 1024, kUnroll = 4, kPacksPerThread = 13, kBlocksPerMultiprocessor = 96;
 
 // Σ exp(x - max). The maximum starts finite so that masked classes never meet ∞ - ∞.
 template <class W>
@@ -31,7 +31,8 @@ struct ExpSum {
   // Symmetric to the bit, so that both lanes of an exchange agree.
   WS_DEVICE ExpSum operator+(ExpSum other) const {
     const bool lower = max < other.max;
-    return {fmax(max, other.max), (lower ? sum : other.sum) * fast::exp(-fabs(max - other.max)) + (lower ? other.sum : sum)};
+    return {fmax(max, other.max),
+            (lower ? sum : other.sum) * fast::exp(-fabs(max - other.max)) + (lower ? other.sum : sum)};
   }
 };
 
@@ -48,23 +49,32 @@ struct Row {
       : x(op.logits.as<T>() + index * op.classes), grad(op.grad.as<T>() + index * op.classes) {
     head = (N - Window<N, int>(op.grad ? grad : x, 0).lead) % N;
     packs = (int(op.classes) - head) / N;
-    cached = index < op.rows ? min(packs, cachePacks) : 0;
+    cached = min(packs, cachePacks);
   }
 
   WS_DEVICE int singleColumn() const { return threadIdx.x + (int(threadIdx.x) < head ? 0 : packs * N); }
   WS_DEVICE static T* slot(int pack) { return reinterpret_cast<T*>(dynamicShared() + pack); }
-  WS_DEVICE void fetch(int pack) const { __pipeline_memcpy_async(slot(pack), x + head + pack * N, kPackBytes); }
 
-  // This thread's packs that are not cached.
+  WS_DEVICE void startCaching() const {
+    if constexpr (InPhase) {
+      for (int pack = threadIdx.x; pack < cached; pack += blockDim.x)
+        __pipeline_memcpy_async(slot(pack), x + head + pack * N, kPackBytes);
+    } else {
+      read<false>(0, cached, [](int pack, const Pack<T>& logits) { logits.storeShared(slot(pack)); });
+    }
+  }
+
+  // Visits this thread's packs from `begin` to `end`, in global memory.
   template <bool Backwards, class Visit>
-  WS_DEVICE void stream(Visit visit) const {
-    const int threads = blockDim.x, first = cached + ((threadIdx.x - cached) & (threads - 1));
-    const int last = packs - 1 - ((packs - 1 - threadIdx.x) & (threads - 1)), step = Backwards ? -threads : threads;
-    const auto has = [&](int pack) { return Backwards ? pack >= first : pack < packs; };
+  WS_DEVICE void read(int begin, int end, Visit visit) const {
+    const int threads = blockDim.x, first = begin + ((threadIdx.x - begin) & (threads - 1));
+    const int last = end - 1 - ((end - 1 - threadIdx.x) & (threads - 1)), step = Backwards ? -threads : threads;
+    const auto has = [&](int pack) { return Backwards ? pack >= first : pack < end; };
     for (int base = Backwards ? last : first; has(base); base += kUnroll * step) {
       Pack<T> loaded[kUnroll];
 #pragma unroll
-      for (int i = 0; i < kUnroll; ++i) loaded[i] = Pack<T>::template load<InPhase>(x + head + (base + i * step) * N, has(base + i * step) ? N : 0);
+      for (int i = 0; i < kUnroll; ++i)
+        loaded[i] = Pack<T>::template load<InPhase>(x + head + (base + i * step) * N, has(base + i * step) ? N : 0);
 #pragma unroll
       for (int i = 0; i < kUnroll; ++i) {
         if (has(base + i * step)) visit(base + i * step, loaded[i]);
@@ -74,17 +84,17 @@ struct Row {
 };
 
 template <class T, bool InPhase>
-__global__ void __launch_bounds__(sizeof(T) == 8 ? kMostThreads / 2 : kMostThreads) softmaxFocalLongRows(SoftmaxFocal op, int cachePacks, GridTotal total) {
+__global__ void __launch_bounds__(sizeof(T) == 8 ? kMostThreads / 2 : kMostThreads)
+    softmaxFocalLongRows(SoftmaxFocal op, int cachePacks, GridTotal total) {
+  awaitEarlierKernels();
   using W = Wide<T>;
   constexpr int N = kPackLength<T>;
   const W gradFactor = op.gradFactor<W>();
-  Row<T, InPhase> next(op, blockIdx.x, cachePacks);
-  int64_t nextLabel = blockIdx.x < op.rows ? op.rawLabel(blockIdx.x) : -1;
-  for (int pack = threadIdx.x; pack < next.cached; pack += blockDim.x) next.fetch(pack);
   double sum = 0;
   for (int64_t index = blockIdx.x; index < op.rows; index += gridDim.x) {
-    const auto row = next;
-    const int32_t label = op.checked(nextLabel, index, FaultKind::SoftmaxLabel);
+    const Row<T, InPhase> row(op, index, cachePacks);
+    row.startCaching();
+    const int32_t label = op.checked(op.rawLabel(index), index, FaultKind::SoftmaxLabel);
     const int single = row.singleColumn();
     const bool hasSingle = single < int(op.classes);
     const T rawLabelValue = row.x[max(label, 0)], rawSingle = row.x[hasSingle ? single : 0];
@@ -98,7 +108,9 @@ __global__ void __launch_bounds__(sizeof(T) == 8 ? kMostThreads / 2 : kMostThrea
       for (int j = 0; j < N; ++j) values[j] = j == hidden ? W(-INFINITY) : convert<W>(logits[j]);
       others.add(values);
     };
-    row.template stream<false>([&](int pack, const Pack<T>& logits) { add(logits, pack == labelPack ? labelPlace : -1); });
+    row.template read<false>(row.cached, row.packs, [&](int pack, const Pack<T>& logits) {
+      add(logits, pack == labelPack ? labelPlace : -1);
+    });
     finishStaging();
     if (ownsLabel && labelPack < row.cached) row.slot(labelPack)[labelPlace] = convert<T>(-INFINITY);
     // The compiler takes a pack and an element for different memory.
@@ -106,16 +118,16 @@ __global__ void __launch_bounds__(sizeof(T) == 8 ? kMostThreads / 2 : kMostThrea
 #pragma unroll 2
     for (int pack = threadIdx.x; pack < row.cached; pack += blockDim.x) add(Pack<T>::load(row.slot(pack)), -1);
     if (hasSingle && single != label) others.add({convert<W>(rawSingle)});
-    if (index + gridDim.x < op.rows) nextLabel = op.rawLabel(index + gridDim.x);
+
     // Its barrier also keeps a gradient written in place from reaching the label's logit before all have read it.
     others = reduceBlock(others);
     const W labelValue = convert<W>(rawLabelValue), largest = fmax(others.max, labelValue);
-    const auto solved = label >= 0 ? op.solveRow<W>(index, label, labelValue, largest, others.about(largest), gradFactor) : SoftmaxRow<W>{};
+    const auto solved = label >= 0
+                            ? op.solveRow<W>(index, label, labelValue, largest, others.about(largest), gradFactor)
+                            : SoftmaxRow<W>{};
     if (threadIdx.x == 0) sum += solved.loss;
     if (threadIdx.x == 0 && !op.reduced) op.loss.as<W>()[index] = solved.loss;
 
-    next = Row<T, InPhase>(op, index + gridDim.x, cachePacks);
-    int fetched = threadIdx.x;
     const auto writeAll = [&](auto gradientOf) {
       const auto write = [&](int pack, const Pack<T>& logits) {
         W values[N];
@@ -123,18 +135,16 @@ __global__ void __launch_bounds__(sizeof(T) == 8 ? kMostThreads / 2 : kMostThrea
         for (int j = 0; j < N; ++j) values[j] = gradientOf(convert<W>(logits[j]));
         Pack<T>::of(values).store(row.grad + row.head + pack * N);
       };
-      row.template stream<true>(write);
+      row.template read<true>(row.cached, row.packs, write);
 #pragma unroll 2
-      for (; fetched < row.cached; fetched += blockDim.x) {
-        write(fetched, Pack<T>::load(row.slot(fetched)));
-        if (fetched < next.cached) next.fetch(fetched);
-      }
+      for (int pack = threadIdx.x; pack < row.cached; pack += blockDim.x) write(pack, Pack<T>::load(row.slot(pack)));
       if (ownsLabel) row.grad[label] = convert<T>(solved.label);
       if (hasSingle) row.grad[single] = convert<T>(single == label ? solved.label : gradientOf(convert<W>(rawSingle)));
     };
-    if (op.grad && label >= 0 && !op.givenProbabilities) writeAll([&](W x) { return solved.other * fast::exp(x - largest); });
-    else if (op.grad) writeAll([&](W x) { return label >= 0 ? solved.other * x : W(0); });
-    for (; fetched < next.cached; fetched += blockDim.x) next.fetch(fetched);
+    if (op.grad && label >= 0 && !op.givenProbabilities)
+      writeAll([&](W x) { return solved.other * fast::exp(x - largest); });
+    else if (op.grad)
+      writeAll([&](W x) { return label >= 0 ? solved.other * x : W(0); });
   }
   if (op.reduced) total.add(op, sum);
 }
@@ -146,14 +156,13 @@ void launchLongRows(Stream& stream, const SoftmaxFocal& op) {
   const Properties& gpu = stream.properties();
   const int mostBytes = gpu.sharedBytesPerBlock - kReservedBytes;
   const int64_t packs = op.classes / kPackLength<T>;
-  const int cachePacks = InPhase ? int(std::min<int64_t>(packs, std::min(mostBytes, tune("T_LONG_KB", 999) * 1024) / kPackBytes)) : 0;
+  const int cachePacks = int(std::min<int64_t>(packs, mostBytes / kPackBytes));
   if (cachePacks * kPackBytes > kDefaultSharedBytes - kReservedBytes) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, mostBytes));
   }
-  const int threads = powerOfTwoAtLeast(packs / tune("T_LONG_PER", 13), kWarp, sizeof(T) == 8 ? kMostThreads / 2 : kMostThreads);
-  int resident = 0;
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, threads, cachePacks * kPackBytes));
-  const GridTotal total(stream, cappedBlocks(stream, op.rows, resident * tune("T_LONG_CAP", 1)));
+  const int threads =
+      powerOfTwoAtLeast(packs / kPacksPerThread, kWarp, sizeof(T) == 8 ? kMostThreads / 2 : kMostThreads);
+  const GridTotal total(stream, cappedBlocks(stream, op.rows, kBlocksPerMultiprocessor));
   launch(stream, kernel, {total.blocks, threads, cachePacks * kPackBytes}, op, cachePacks, total);
   if (op.reduced) total.finish(stream, static_cast<const FocalProblem&>(op));
 }
@@ -162,9 +171,12 @@ void launchLongRows(Stream& stream, const SoftmaxFocal& op) {
 }  // namespace warpstep::cuda
 
 void warpstep::SoftmaxFocal::runOnCuda(cuda::Stream& stream) const {
-  if (cuda::softmaxFocalByWarps(stream, *this)) return;
-  const bool inPhase = !grad || (reinterpret_cast<uintptr_t>(grad.data) - reinterpret_cast<uintptr_t>(logits.data)) % cuda::kPackBytes == 0;
+  if (cuda::launchOnShortRows(stream, *this)) return;
+  const bool inPhase =
+      !grad ||
+      (reinterpret_cast<uintptr_t>(grad.data) - reinterpret_cast<uintptr_t>(logits.data)) % cuda::kPackBytes == 0;
   dispatch(Floats{}, logits.dtype, [&](auto tag) {
-    dispatchFlag(inPhase, [&](auto phase) { cuda::launchLongRows<WS_TYPE(tag), decltype(phase)::value>(stream, *this); });
+    dispatchFlag(inPhase,
+                 [&](auto phase) { cuda::launchLongRows<WS_TYPE(tag), decltype(phase)::value>(stream, *this); });
   });
 }

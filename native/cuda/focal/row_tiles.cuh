@@ -1,0 +1,113 @@
+// The frame of both losses' kernels for short rows. Each warp stages a tile of whole rows in shared memory, so that
+// global accesses are full packs whatever the number of classes. A group of lanes then turns each row into its
+// gradient.
+#pragma once
+
+#include "cuda/focal/short_rows.h"
+#include "cuda/kernel/staging.cuh"
+#include "cuda/kernel/total.cuh"
+
+namespace warpstep::cuda {
+
+constexpr int kTileWarps = 4, kRowTileBytes = 4096;
+
+struct RowTiling {
+  int groupShift, tileRows, logitPacks, labelPacks, labelBytes;
+  int64_t tiles;
+  // Reduced, with no weights, upstream tensor or other option that costs each row a test.
+  bool plain;
+};
+
+// What a lane knows of its row. Lanes past the last row come too, for the sake of shuffles.
+template <class T>
+struct StagedRow {
+  T* x;
+  int64_t index;
+  int32_t label;  // -1 for a row that is ignored or does not exist
+  bool exists;
+  int member, lanes;
+};
+
+template <class T>
+WS_DEVICE void storeTile(T* to, const T* tile, int size, int lane) {
+  constexpr int N = kPackLength<T>;
+  // The few elements around the aligned packs go a lane each.
+  const int head = min(size, (N - Window<N, int>(to, size).lead) & (N - 1)), end = head + ((size - head) & ~(N - 1));
+  const int single = lane < head ? lane : end + lane - head;
+  if (single < size) to[single] = tile[single];
+  dispatchOnDevice(isAligned(tile + head), [&](auto inPhase) {
+#pragma unroll 1
+    for (int at = head + (lane - packsIntoLine(to + head)) * N; at < end; at += kWarp * N) {
+      if (at >= head) Pack<T>::template load<decltype(inPhase)::value>(tile + at).store(to + at);
+    }
+  });
+}
+
+// A Solver has Op, Element, kFault, kBlocksAtOnce, kOneLane, and solve<Plain>(op, row, gradFactor), which the whole
+// warp calls and which returns this lane's part of the loss.
+template <class Solver>
+__global__ void __launch_bounds__(kTileWarps* kWarp, Solver::kBlocksAtOnce)
+    solveRowTiles(typename Solver::Op op, RowTiling tiling, GridTotal total) {
+  using T = typename Solver::Element;
+  using W = Wide<T>;
+  awaitEarlierKernels();
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), lane = threadIdx.x % kWarp,
+            classes = int(op.classes);
+  const int groupShift = Solver::kOneLane ? 0 : tiling.groupShift, lanes = 1 << groupShift;
+  uint4* staged = dynamicShared() + warp * (tiling.logitPacks + tiling.labelPacks);
+  const W gradFactor = op.template gradFactor<W>();
+  W sum = 0;
+  for (int64_t tile = int64_t(blockIdx.x) * kTileWarps + warp; tile < tiling.tiles;
+       tile += int64_t(gridDim.x) * kTileWarps) {
+    const int64_t firstRow = tile * tiling.tileRows;
+    const int rows = int(std::min<int64_t>(tiling.tileRows, op.rows - firstRow));
+    T* x = reinterpret_cast<T*>(
+        startStaging(staged, op.logits.template as<T>() + firstRow * classes, rows * classes * sizeof(T), lane, kWarp));
+    const char* labels =
+        startStaging(staged + tiling.logitPacks, op.labels.template as<char>() + firstRow * tiling.labelBytes,
+                     rows * tiling.labelBytes, lane, kWarp);
+    finishStaging();
+    __syncwarp();
+    W tileSum = 0;
+    dispatchOnDevice(tiling.plain, [&](auto plain) {
+#pragma unroll 1
+      for (int first = 0; first < rows; first += kWarp >> groupShift) {
+        const int row = first + (lane >> groupShift);
+        const int64_t rawLabel = Integers::load<int64_t>(labels, op.labels.dtype, min(row, rows - 1));
+        const int32_t label = op.checked(row < rows ? rawLabel : -1, firstRow + row, Solver::kFault);
+        const StagedRow<T> staging{x + row * classes, firstRow + row, label, row < rows, lane & (lanes - 1), lanes};
+        tileSum += Solver::template solve<decltype(plain)::value>(op, staging, gradFactor);
+      }
+    });
+    sum += tileSum;
+    __syncwarp();
+    if (op.grad) storeTile(op.grad.template as<T>() + firstRow * classes, x, rows * classes, lane);
+    __syncwarp();  // before the next tile is staged over this one
+  }
+  if (op.reduced) total.add(op, sum);
+}
+
+// 2^groupShift lanes share a row.
+template <class Solver>
+void launchRowTiles(Stream& stream, const typename Solver::Op& op, int groupShift, bool plain) {
+  constexpr int kLabelBytesPerTile = 2048, kBlocksPerMultiprocessor = 64;
+  const int rowBytes = int(op.classes * sizeof(typename Solver::Element)), rowsAtOnce = kWarp >> groupShift,
+            labelBytes = sizeOf(op.labels.dtype);
+  const int mostRounds = std::max(1, std::min(kRowTileBytes / rowBytes, kLabelBytesPerTile / labelBytes) / rowsAtOnce);
+  // Smaller tiles spread a small problem over more warps.
+  const int64_t warps = int64_t(stream.properties().multiprocessors) * kTileWarps;
+  const int tileRows = rowsAtOnce * int(std::clamp<int64_t>(op.rows / (rowsAtOnce * warps), 1, mostRounds));
+  const RowTiling tiling{groupShift,
+                         tileRows,
+                         stagedPacks(tileRows * rowBytes),
+                         stagedPacks(tileRows * labelBytes),
+                         labelBytes,
+                         divideUp(op.rows, tileRows),
+                         plain && op.reduced && !op.weight && !op.upstream};
+  const GridTotal total(stream, cappedBlocks(stream, divideUp(tiling.tiles, kTileWarps), kBlocksPerMultiprocessor));
+  const int sharedBytes = kTileWarps * (tiling.logitPacks + tiling.labelPacks) * kPackBytes;
+  launch(stream, solveRowTiles<Solver>, {total.blocks, kTileWarps * kWarp, sharedBytes}, op, tiling, total);
+  if (op.reduced) total.finish(stream, static_cast<const FocalProblem&>(op));
+}
+
+}  // namespace warpstep::cuda
