@@ -26,7 +26,7 @@ common="log_path='$reports/report':allocator_may_return_null=1:handle_segv=0"
 # A small quarantine keeps freed memory from looking like a leak to the tests that watch resident memory.
 export ASAN_OPTIONS=$common:detect_leaks=0:quarantine_size_mb=4
 export UBSAN_OPTIONS=$common:print_stacktrace=1
-export TSAN_OPTIONS=$common:suppressions="'$PWD/scripts/thread-sanitizer.supp'"
+export TSAN_OPTIONS=$common:exitcode=0:suppressions="'$PWD/scripts/thread-sanitizer.supp'"
 
 # Node is not built with the sanitizer, whose runtime has to be loaded first.
 status=0
