@@ -1,7 +1,7 @@
 // RetinaNet's classification head, cut down to one hidden layer of 1×1 convolutions, on made-up features.
 import * as ws from 'warpstep';
 
-const [ANCHORS, CHANNELS, CLASSES, STEPS] = [4096, 64, 20, 200];
+const [ANCHORS, CHANNELS, CLASSES, STEPS] = [2000, 64, 20, 200];
 const PRIOR = 0.01;
 
 // As in a real image, nearly every anchor is background (the label CLASSES), and a few are ignored (-1).
