@@ -1,5 +1,6 @@
 // Trains a classifier on Fashion-MNIST, in mixed precision on a GPU. It runs unchanged on several ranks:
 //   npx warpstep run --nproc 2 examples/fashion-mnist/train.mjs
+import { existsSync } from 'node:fs';
 import { parseArgs } from 'node:util';
 import * as ws from 'warpstep';
 import { loadCheckpoint, saveCheckpoint } from './checkpoint.mjs';
@@ -20,6 +21,8 @@ async function main() {
   });
   if (!/^[1-9]\d*$/.test(args.epochs)) throw new Error(`--epochs takes a whole number above 0, not "${args.epochs}"`);
   if (args.resume && !args.checkpoint) throw new Error('--resume needs --checkpoint FILE');
+  if (args.checkpoint && !args.resume && existsSync(args.checkpoint))
+    throw new Error(`${args.checkpoint} exists; add --resume to go on from it, or remove it`);
   const { training, validation } = readDataset(args.data);
   const stepsPerEpoch = Math.floor(training.labels.length / BATCH);
   if (stepsPerEpoch === 0) throw new Error(`training takes at least ${BATCH} images`);

@@ -221,12 +221,12 @@ export interface GroupOption {
   group?: ProcessGroup | null;
 }
 
-/** @internal Undefined where there is nobody to talk to. */
-export function communicatorFor(op: string, option: unknown): Communicator | undefined {
-  if (option === null) return undefined;
+/** @internal The device of the group that the option names, and its communicator if there is anyone to talk to. */
+export function resolveGroup(op: string, option: unknown): { place?: Place; communicator?: Communicator } {
+  if (option === null) return {};
   const group = option ?? (defaultGroup?.communicator.closed ? undefined : defaultGroup);
   if (group === undefined) {
-    if (!(Number(process.env.WORLD_SIZE) > 1)) return undefined;
+    if (!(Number(process.env.WORLD_SIZE) > 1)) return {};
     throw invalid(
       op,
       'WORLD_SIZE is above 1 but no process group is open; await initProcessGroup() first, or pass group: null',
@@ -234,5 +234,5 @@ export function communicatorFor(op: string, option: unknown): Communicator | und
   }
   if (!(group instanceof ProcessGroup)) throw unexpected(op, 'group', 'a ProcessGroup or null', group);
   group.communicator.expectOpen(op);
-  return group.worldSize > 1 ? group.communicator : undefined;
+  return { place: group.communicator.place, communicator: group.worldSize > 1 ? group.communicator : undefined };
 }

@@ -1,7 +1,7 @@
 // Works out where and how a group meets.
 import { createHash } from 'node:crypto';
 import { lookup } from 'node:dns/promises';
-import { BlockList, isIPv6 } from 'node:net';
+import { BlockList, isIP, isIPv6 } from 'node:net';
 import { expectNumber, expectText, integersIn, type Range } from '../runtime/arguments.js';
 import type { Device } from '../runtime/device.js';
 import { invalid, messageOf, show, unexpected } from '../runtime/errors.js';
@@ -93,6 +93,14 @@ export async function planRendezvous(options: ProcessGroupOptions): Promise<Rend
   const token = options.token ?? variable('WARPSTEP_TOKEN') ?? '';
   if (typeof token !== 'string') throw unexpected(OP, 'the type of token', 'string', typeof token);
   const address = worldSize === 1 ? '127.0.0.1' : await resolveAddress(host);
+  // Debian and Ubuntu resolve a machine's own name to loopback, where no other machine could reach it.
+  const spansMachines = Number(variable('LOCAL_WORLD_SIZE')) < worldSize;
+  if (spansMachines && isLoopback(address) && !isIP(host) && host !== 'localhost') {
+    throw invalid(
+      OP,
+      `the address ${show(host)} resolves to ${address} here, which other machines cannot reach; give its IP address`,
+    );
+  }
   if (token === '' && !isLoopback(address)) {
     throw invalid(
       OP,

@@ -39,14 +39,23 @@ const BETA: Range = { words: 'a number of at least 0 and below 1', has: (x) => x
 export type Settings = Required<Pick<AdamOptions, 'lr' | 'betas' | 'eps' | 'weightDecay'>>;
 export const DEFAULT_SETTINGS: Settings = { lr: 1e-3, betas: [0.9, 0.999], eps: 1e-8, weightDecay: 0 };
 
-export function expectSettings(op: string, options: Partial<Settings>, defaults = DEFAULT_SETTINGS): Settings {
+export function expectSettings(
+  op: string,
+  options: Partial<Settings>,
+  defaults = DEFAULT_SETTINGS,
+  prefix = '',
+): Settings {
   const { betas = defaults.betas } = options;
-  if (!Array.isArray(betas) || (betas as unknown[]).length !== 2) throw unexpected(op, 'betas', 'two numbers', betas);
+  if (!Array.isArray(betas) || (betas as unknown[]).length !== 2)
+    throw unexpected(op, `${prefix}betas`, 'two numbers', betas);
   return {
-    lr: expectNumber(op, 'lr', options.lr, NON_NEGATIVE, defaults.lr),
-    betas: [expectNumber(op, 'betas[0]', betas[0], BETA), expectNumber(op, 'betas[1]', betas[1], BETA)],
-    eps: expectNumber(op, 'eps', options.eps, NON_NEGATIVE, defaults.eps),
-    weightDecay: expectNumber(op, 'weightDecay', options.weightDecay, NON_NEGATIVE, defaults.weightDecay),
+    lr: expectNumber(op, `${prefix}lr`, options.lr, NON_NEGATIVE, defaults.lr),
+    betas: [
+      expectNumber(op, `${prefix}betas[0]`, betas[0], BETA),
+      expectNumber(op, `${prefix}betas[1]`, betas[1], BETA),
+    ],
+    eps: expectNumber(op, `${prefix}eps`, options.eps, NON_NEGATIVE, defaults.eps),
+    weightDecay: expectNumber(op, `${prefix}weightDecay`, options.weightDecay, NON_NEGATIVE, defaults.weightDecay),
   };
 }
 

@@ -40,13 +40,14 @@ export interface AdamStepOptions extends Omit<AdamOptions, 'lr'> {
 // In the order of AdamAction in native/math/adam.h, each with the name of its flag.
 const FLAGS = { adamStep: 'skipIf', reversibleAdamStep: 'flag', undoAdamStep: 'onlyIf' } as const;
 type Action = keyof typeof FLAGS;
+const STATE_KEYS = ['value', 'grad', 'm', 'v', 'copy'];
 const COPIES: readonly DType[] = ['float16', 'bfloat16', 'float8_e5m2'];
 
 function expectStates(operands: Operands, states: readonly AdamState[]): AdamEntry[] {
   const arrays = new StepArrays(operands);
   const entries = expectArray(operands.op, 'states', states).map((given, i) => {
     const name = `states[${i}]`;
-    const state = expectObject(operands.op, name, given);
+    const state = expectOptions(operands.op, expectObject(operands.op, name, given), STATE_KEYS, name);
     const value = arrays.add('written', `${name}.value`, state.value, FLOATS);
     const { shape } = value;
     const m = arrays.add('written', `${name}.m`, state.m, value.dtype === 'float64' ? ['float64'] : WIDE_FLOATS, shape);

@@ -10,6 +10,14 @@ export function expectObject<T>(op: string, name: string, value: T): T & object 
   return value;
 }
 
+/** A tensor, a Map or a promise shows no keys, and would pass for an empty record. */
+export function expectRecord<T>(op: string, name: string, value: T): T & object {
+  const object = expectObject(op, name, value);
+  if (Symbol.dispose in object || Symbol.iterator in object || object instanceof Promise)
+    throw unexpected(op, name, 'a plain object', value);
+  return object;
+}
+
 /** Refuses an unknown name, which would otherwise be a silent typo. */
 export function expectOptions<T extends object>(
   op: string,
@@ -18,7 +26,7 @@ export function expectOptions<T extends object>(
   name = 'options',
 ): Partial<T> {
   if (options === undefined) return NO_OPTIONS;
-  for (const key in expectObject(op, name, options)) {
+  for (const key in expectRecord(op, name, options)) {
     if (!known.includes(key))
       throw invalid(op, `unknown option ${show(key)} in ${name}; expected one of ${known.join(', ')}`);
   }
@@ -87,7 +95,11 @@ export type Synchronous<T> = (() => T) &
 /** Whatever `op` sets up for `fn` would be gone by its first `await`. */
 export function callSynchronous<T>(op: string, fn: () => T): T {
   if (typeof fn !== 'function') throw unexpected(op, 'fn', 'a function', fn);
-  const refusal = () => invalid(op, 'expected fn to be synchronous, got one that returns a promise; await outside it');
+  const refusal = () =>
+    invalid(
+      op,
+      'expected fn to be synchronous, got one that returns a promise; return it inside an array or object, and await it outside',
+    );
   if (types.isAsyncFunction(fn)) throw refusal();
   const result = fn();
   if (types.isPromise(result)) {

@@ -49,9 +49,11 @@ function isRow(value: unknown): value is ArrayLike<unknown> {
   return Array.isArray(value) || types.isTypedArray(value);
 }
 
-function flatten(op: string, data: unknown): { leaves: Leaf[]; shape: Shape } {
+function flatten(op: string, data: unknown): { leaves: Leaf[]; shape: Shape; firstRow: unknown } {
   const shape: number[] = [];
+  let firstRow: unknown;
   for (let level = data; isRow(level); level = level[0]) {
+    firstRow = level;
     if (shape.push(level.length) > MAX_RANK)
       throw invalid(op, `expected data to have at most ${MAX_RANK} dims, got more`);
   }
@@ -70,7 +72,7 @@ function flatten(op: string, data: unknown): { leaves: Leaf[]; shape: Shape } {
     }
   };
   visit(data, 0);
-  return { leaves, shape };
+  return { leaves, shape, firstRow };
 }
 
 function toInt64(op: string, leaf: Leaf): bigint {
@@ -83,7 +85,7 @@ function toInt64(op: string, leaf: Leaf): bigint {
 /** `target` is the dtype that the values are meant for, if that is known. */
 export function hostValues(op: string, data: unknown, target?: DType): HostValues {
   if (types.isTypedArray(data)) return fromTypedArray(op, data);
-  const { leaves, shape } = flatten(op, data);
+  const { leaves, shape, firstRow } = flatten(op, data);
   if (leaves.some((leaf) => typeof leaf === 'bigint')) {
     return {
       array: BigInt64Array.from(leaves, (leaf) => toInt64(op, leaf)),
@@ -92,7 +94,12 @@ export function hostValues(op: string, data: unknown, target?: DType): HostValue
       shape,
     };
   }
-  const naturalDType = leaves.length > 0 && leaves.every((leaf) => typeof leaf === 'boolean') ? 'bool' : 'float32';
+  const allBooleans = leaves.length > 0 && leaves.every((leaf) => typeof leaf === 'boolean');
+  const naturalDType = types.isTypedArray(firstRow)
+    ? fromTypedArray(op, firstRow).dtype
+    : allBooleans
+      ? 'bool'
+      : 'float32';
   const numbers = leaves as number[];
   return (target ?? naturalDType) === 'float32'
     ? { array: new Float32Array(numbers), dtype: 'float32', naturalDType, shape }

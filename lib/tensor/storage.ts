@@ -24,7 +24,8 @@ export class Storage extends Owned<BufferId> {
     readonly foreign = false,
   ) {
     super(id);
-    this.#unwatchable = foreign;
+    // Each replay refills what a capture made.
+    this.#unwatchable = foreign || Capture.active !== undefined;
   }
 
   static allocate(op: string, place: Place, bytes: number, pinned = false): Storage {

@@ -1,4 +1,4 @@
-import { expectObject } from '../runtime/arguments.js';
+import { expectRecord } from '../runtime/arguments.js';
 import { refuseInCapture, WOULD_WAIT } from '../runtime/capture.js';
 import { invalid, show, unexpected, WarpstepError } from '../runtime/errors.js';
 import { FLOATS, INTEGERS } from '../tensor/dtype.js';
@@ -8,7 +8,7 @@ import { Tensor } from '../tensor/tensor.js';
 import type { View } from '../tensor/view.js';
 
 /**
- * Named tensors. `stateDict` gives views of the live state, not copies. `loadStateDict` is strict about keys and shapes,
+ * Named tensors. `stateDict` gives views of the live state, for reading; they are not copies. `loadStateDict` is strict about keys and shapes,
  * copies in place (graphs stay valid), and changes nothing when it throws.
  */
 export type StateDict = Record<string, Tensor>;
@@ -31,7 +31,7 @@ export class StateReader {
 
   constructor(state: StateDict) {
     refuseInCapture(OP, WOULD_WAIT);
-    this.#left = new Map(Object.entries(expectObject(OP, 'state', state)));
+    this.#left = new Map(Object.entries(expectRecord(OP, 'state', state)));
   }
 
   has(key: string): boolean {

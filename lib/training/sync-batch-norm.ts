@@ -1,6 +1,6 @@
 import type { NormalizerArguments } from '../../binding.js';
 import type { Communicator } from '../distributed/communicator.js';
-import { communicatorFor, type GroupOption } from '../distributed/process-group.js';
+import { type GroupOption, resolveGroup } from '../distributed/process-group.js';
 import type { Parameter } from '../ops/adam-options.js';
 import { ChannelLayout, CHANNELS, CORRECTION_ROWS, MOMENT_ROWS, STATISTICS_ROWS } from '../ops/channels.js';
 import { type Launch, launch } from '../ops/launch.js';
@@ -82,11 +82,11 @@ export class SyncBatchNorm implements Disposable {
     expectChoice(op, 'activation', chosen.activation, ['relu'], 'relu');
     const affine = expectBoolean(op, 'affine', chosen.affine, true);
     const dtype = expectChoice(op, 'dtype', chosen.dtype, WIDE_FLOATS, 'float32');
-    this.#communicator = communicatorFor(op, chosen.group);
-    const groupPlace = this.#communicator?.place;
+    const { communicator, place: groupPlace } = resolveGroup(op, chosen.group);
+    this.#communicator = communicator;
     this.#place = placeOf(op, chosen.device ?? groupPlace?.name);
-    if (groupPlace && groupPlace !== this.#place)
-      throw unexpected(op, 'device', `the group's, ${groupPlace.name}`, chosen.device);
+    if (communicator && communicator.place !== this.#place)
+      throw unexpected(op, 'device', `the group's, ${communicator.place.name}`, chosen.device);
 
     const state = (value: number, shape = [channels], as: DType = dtype) =>
       this.#owned.guard(() =>
@@ -248,7 +248,11 @@ export class SyncBatchNorm implements Disposable {
       reader.take(key, view.shape, view.dtype === 'int64' ? 'integer' : 'float'),
     );
     reader.expectNothingLeft();
-    for (const [i, [, view]] of own.entries()) copy(op, view, sources[i]);
+    launch({ op, place: this.#place }, (call) => {
+      // The state may be views of this layer's own tensors.
+      const copies = sources.map((source) => call.copyOf(source));
+      for (const [i, [, view]] of own.entries()) copy(op, view, copies[i]);
+    });
   }
 
   /** Frees the parameters and running statistics. */

@@ -1,6 +1,6 @@
 import { execFile, spawn } from 'node:child_process';
 import { once } from 'node:events';
-import { chmodSync, lstatSync, mkdirSync, readdirSync, statSync, symlinkSync } from 'node:fs';
+import { chmodSync, lstatSync, mkdirSync, readdirSync, statSync, symlinkSync, writeFileSync } from 'node:fs';
 import { basename, dirname, join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
@@ -112,4 +112,24 @@ cpuTest('a replaced file keeps its permissions, whatever its name', async (t, de
   await saveValue(path, 2, device);
   t.is(statSync(path).mode & 0o777, 0o640);
   t.is(await loadValue(path), 2);
+});
+
+cpuTest('a path means what it means to the system, also with .. after a link', async (t, device) => {
+  const folder = temporaryFolder(t);
+  mkdirSync(join(folder, 'runs', 'second'), { recursive: true });
+  symlinkSync(join('runs', 'second'), join(folder, 'latest'));
+  await saveValue(join(folder, 'best'), 1, device);
+  await saveValue(`${folder}/latest/../best`, 2, device);
+  t.deepEqual([await loadValue(join(folder, 'best')), await loadValue(join(folder, 'runs', 'best'))], [1, 2]);
+  await assertRejects(t, () => saveValue(`${folder}/new/`, 1, device), 'ERR_INVALID_ARGUMENT', /regular file/);
+});
+
+cpuTest('what a killed process with the same pid left behind is removed', async (t, device) => {
+  const path = checkpointPath(t);
+  const saving = saveValue(path, 1, device);
+  const [partial] = readdirSync(dirname(path));
+  await saving;
+  writeFileSync(join(dirname(path), partial.replace(/(-\d+)\.\d+-/, '$1.1-')), '');
+  await saveValue(path, 2, device);
+  assertAlone(t, path);
 });

@@ -30,6 +30,7 @@ const BAD_FILES = {
   'a Git LFS pointer': [startingWith('version https://git-lfs.github.com/spec/v1\n'), /Git LFS pointer/],
   'a .pt file': [startingWith('PK\x03\x04\0\0\x08\x08'), /zip archive.*\.pt/],
   'an old .pt file': [startingWith('\x80\x02\x8a\x0a\x6c\xfc\x9c\x46'), /pickle/],
+  'an index of shards': ['{\n  "metadata": {}, "weight_map": {}}', /JSON; if it is an index/],
   'a gzipped checkpoint': [gzipSync(VALID), /gzip/],
   'a web page': ['<!DOCTYPE html><title>Not found</title>', /not safetensors/],
   'a header of 2^64 - 1 bytes': [startingWith('\xff'.repeat(8)), /limit is 100 MB/],

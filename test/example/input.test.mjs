@@ -50,6 +50,12 @@ cpuTest('bad options are refused', async (t, device) => {
   await assertRefused(t, device, ['--epoch', '1'], /Unknown option '--epoch'/);
 });
 
+cpuTest('a checkpoint is not overwritten when --resume is left out', async (t, device) => {
+  const path = checkpointPath(t);
+  writeFileSync(path, 'precious');
+  await assertRefused(t, device, ['--checkpoint', path], /exists; add --resume/);
+});
+
 cpuTest('--resume refuses a missing, damaged or foreign checkpoint', async (t, device) => {
   const path = checkpointPath(t);
   const args = ['--data', folderWith(t, FILES), '--checkpoint', path, '--resume'];

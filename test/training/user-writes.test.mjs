@@ -67,6 +67,25 @@ deviceTest('a graph captured before the optimizer was made may write its values'
   await assertKept(t, value, () => optimizer.step());
 });
 
+deviceTest("a graph's result may be a value", async (t, device) => {
+  const source = ws.full([4], 1, { device });
+  const graph = ws.Graph.capture(() => source.to({ dtype: 'float16' }), device);
+  graph.replay();
+  const optimizer = settled(graph.result);
+  source.fill(7);
+  graph.replay();
+  await assertKept(t, graph.result, () => optimizer.step());
+});
+
+deviceTest('a captured step honours writes after its optimizer is disposed', async (t, device) => {
+  const value = ws.full([4], 1, { dtype: 'float16', device });
+  const optimizer = settled(value);
+  const graph = ws.Graph.capture(() => optimizer.step(), device);
+  optimizer.dispose();
+  value.fill(7);
+  await assertKept(t, value, () => graph.replay());
+});
+
 deviceTest("two optimizers over one value see each other's steps", async (t, device) => {
   for (const moverFirst of [true, false]) {
     const value = ws.full([4], 8, { dtype: 'float16', device });

@@ -72,11 +72,18 @@ export class Control {
     const { parameters } = this.#configuration;
     for (const { grad } of parameters) grad.storage.noteUnannouncedWrites();
     const watcher = (forGood: boolean) => {
-      if (forGood) outsideCapture(this.#raise.bind(this, VALUES_UNWATCHED));
+      if (forGood) this.stopWatchingValues();
       else this.#raise(VALUES_WRITTEN);
     };
     const mastered = parameters.filter(({ value }) => BYTES[value.dtype] === 2);
     for (const storage of new Set(mastered.map(({ value }) => value.storage))) storage.watchWrites(watcher);
+  }
+
+  /** From now on every step, replayed ones too, reads the values. */
+  stopWatchingValues(): void {
+    outsideCapture(() => {
+      this.#raise(VALUES_UNWATCHED);
+    });
   }
 
   #raise(flag: number): void {

@@ -225,8 +225,13 @@ export class FusedAdam implements Disposable {
 
   /** Frees the optimizer's state; the parameters stay. */
   dispose(): void {
-    this.#engine = undefined;
-    this.#owned.dispose();
+    try {
+      // A graph that captured a step can outlive the optimizer.
+      this.#engine?.control.stopWatchingValues();
+    } finally {
+      this.#engine = undefined;
+      this.#owned.dispose();
+    }
   }
 
   [Symbol.dispose](): void {

@@ -1,6 +1,6 @@
 // Reads an optimizer's arguments.
 import type { Communicator } from '../../distributed/communicator.js';
-import { communicatorFor, type GroupOption } from '../../distributed/process-group.js';
+import { type GroupOption, resolveGroup } from '../../distributed/process-group.js';
 import {
   ADAM_OPTIONS,
   type AdamOptions,
@@ -102,7 +102,7 @@ export function configure(
   options: ShardedAdamOptions,
 ): Configuration {
   const defaults = expectSettings(op, options);
-  const communicator = communicatorFor(op, options.group);
+  const { communicator } = resolveGroup(op, options.group);
   const items = expectArray<Parameter | ParameterGroup>(op, 'parameters', given);
   const grouped = items.length > 0 && 'parameters' in expectObject(op, 'parameters[0]', items[0]);
   const groups = (grouped ? items : [{ parameters: items }]) as readonly ParameterGroup[];
@@ -120,6 +120,9 @@ export function configure(
     return expectArray(op, list, group.parameters).map((parameter, i) => {
       const name = `${list}[${i}]`;
       const { value, grad } = expectObject(op, name, parameter);
+      const setting = SETTING_OPTIONS.find((key) => key in parameter);
+      if (setting)
+        throw invalid(op, `${name} has ${setting}, which belongs to a group: { parameters: [...], ${setting} }`);
       tensors.set(`${name}.value`, value).set(`${name}.grad`, grad);
       const view = arrays.add('written', `${name}.value`, value, FLOATS);
       return { value: view, grad: arrays.add('read', `${name}.grad`, grad, FLOATS, view.shape), group: index };
@@ -140,7 +143,7 @@ export function configure(
     communicator,
     parameters,
     tensors,
-    groups: groups.map((group) => expectSettings(op, group, defaults)),
+    groups: groups.map((group, index) => expectSettings(op, group, defaults, `parameters[${index}].`)),
     rule: expectRule(op, options),
     maxGradNorm,
     measuresNorm: skipNonFinite || maxGradNorm < Infinity,

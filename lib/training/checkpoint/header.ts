@@ -80,10 +80,15 @@ export function encodeHeader({ entries, metadata }: Header): Buffer {
   return bytes;
 }
 
+const JSON_FILE = 'JSON; if it is an index of shards, load each file that it names';
 const OTHER_FORMATS: [start: string, words: string][] = [
   ['version https://git-lfs', 'a Git LFS pointer; fetch the real file with `git lfs pull`'],
   ['PK\x03\x04', "a zip archive, such as PyTorch's .pt or .pth; convert it with safetensors.torch.save_file"],
   ['\x80\x02\x8a', "a pickle, such as PyTorch's old .pt; convert it with safetensors.torch.save_file"],
+  ['\x80\x04\x95', 'a pickle; convert it with safetensors.torch.save_file'],
+  ['{"', JSON_FILE],
+  ['{\n', JSON_FILE],
+  ['{\r\n', JSON_FILE],
   ['\x1f\x8b\x08', 'compressed with gzip; unpack it first'],
 ];
 

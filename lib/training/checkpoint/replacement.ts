@@ -6,6 +6,7 @@ import {
   fsync,
   lstatSync,
   openSync,
+  readFileSync,
   readlinkSync,
   realpathSync,
   rmSync,
@@ -13,25 +14,31 @@ import {
 } from 'node:fs';
 import { open, readdir, rename, rm } from 'node:fs/promises';
 import { hostname } from 'node:os';
-import { basename, dirname, join, resolve } from 'node:path';
+import { basename, dirname, isAbsolute, join } from 'node:path';
 import { promisify } from 'node:util';
 import { invalid, show } from '../../runtime/errors.js';
+
+// In /proc/PID/stat, counted from the field after the name.
+const START_TIME_FIELD = 19;
 
 /** The latest replacement of each path, so that those under way together land in the order they began. */
 const latest = new Map<string, Promise<unknown>>();
 
-/** Where a chain of links ends, which need not exist yet. */
-function followLinks(path: string): string {
-  return lstatSync(path, { throwIfNoEntry: false })?.isSymbolicLink()
-    ? followLinks(resolve(realpathSync(dirname(path)), readlinkSync(path)))
-    : path;
+/** The file that opening `path` would reach, which need not exist yet. `..` is left to the system, since it may follow a link. */
+function realTarget(path: string): string {
+  const directory = realpathSync.native(dirname(path));
+  const file = join(directory, basename(path));
+  if (!lstatSync(file, { throwIfNoEntry: false })?.isSymbolicLink()) return file;
+  const link = readlinkSync(file);
+  return realTarget(isAbsolute(link) ? link : `${directory}/${link}`);
 }
 
-function isRunning(pid: number): boolean {
+/** A pid with its start time, since a restarted container has the same pid. A process that is gone has no start time. */
+function writerName(pid: number): string {
   try {
-    return process.kill(pid, 0);
-  } catch (error) {
-    return (error as NodeJS.ErrnoException).code === 'EPERM';
+    return `${pid}.${readFileSync(`/proc/${pid}/stat`, 'latin1').split(') ').slice(-1)[0].split(' ')[START_TIME_FIELD]}`;
+  } catch {
+    return `${pid}.`;
   }
 }
 
@@ -43,9 +50,9 @@ export class Replacement {
 
   constructor(path: string) {
     const existing = statSync(path, { throwIfNoEntry: false });
-    if (existing && !existing.isFile())
+    if (path.endsWith('/') || (existing && !existing.isFile()))
       throw invalid('save', `expected path to name a regular file, got ${show(path)}`);
-    this.#target = followLinks(resolve(path));
+    this.#target = realTarget(path);
     const tag = createHash('sha256')
       .update(`${hostname()}/${basename(this.#target)}`)
       .digest('hex')
@@ -53,7 +60,7 @@ export class Replacement {
     this.#prefix = `.warpstep-${tag}-`;
     this.#partial = join(
       dirname(this.#target),
-      `${this.#prefix}${process.pid}-${randomBytes(4).toString('hex')}.partial`,
+      `${this.#prefix}${writerName(process.pid)}-${randomBytes(4).toString('hex')}.partial`,
     );
     this.descriptor = openSync(this.#partial, 'wx', existing ? 0o600 : 0o666);
     if (existing) fchmodSync(this.descriptor, existing.mode);
@@ -87,9 +94,10 @@ export class Replacement {
   async #removeAbandoned(): Promise<void> {
     const directory = dirname(this.#target);
     const names = await readdir(directory).catch(() => []);
-    const abandoned = names.filter(
-      (name) => name.startsWith(this.#prefix) && !isRunning(parseInt(name.slice(this.#prefix.length))),
-    );
+    const abandoned = names.filter((name) => {
+      const writer = name.startsWith(this.#prefix) ? name.slice(this.#prefix.length).split('-')[0] : undefined;
+      return writer !== undefined && writer !== writerName(parseInt(writer));
+    });
     await Promise.allSettled(abandoned.map((name) => rm(join(directory, name))));
   }
 }

@@ -2,7 +2,7 @@ import { writeFileSync } from 'node:fs';
 import { getSystemErrorMap } from 'node:util';
 import type { FileId } from '../../../binding.js';
 import { native } from '../../runtime/addon.js';
-import { expectObject, expectOptions, expectText } from '../../runtime/arguments.js';
+import { expectOptions, expectRecord, expectText } from '../../runtime/arguments.js';
 import { refuseInCapture, WOULD_WAIT } from '../../runtime/capture.js';
 import { CPU, type Place } from '../../runtime/device.js';
 import { show, unexpected } from '../../runtime/errors.js';
@@ -100,14 +100,6 @@ async function writeContents(descriptor: number, path: string, header: Buffer, v
   }
 }
 
-function entriesOf<T>(name: string, record: Record<string, T>): [string, T][] {
-  // These keep their contents out of sight of Object.entries, and would be saved as empty.
-  if (Symbol.iterator in expectObject(OP, name, record) || record instanceof Tensor || record instanceof Promise) {
-    throw unexpected(OP, name, 'a plain object', record);
-  }
-  return Object.entries(record);
-}
-
 /**
  * Writes a safetensors file, atomically, with the values as they are at the call. If it fails, the previous file stays
  * whole; a failure of the file system rejects with Node's own error, such as ENOSPC.
@@ -120,11 +112,11 @@ export function save(path: string, tensors: StateDict, options?: { metadata?: Re
 async function saveOutsideCapture(...[path, tensors, options]: Parameters<typeof save>): Promise<void> {
   expectText(OP, 'path', path);
   const { metadata = {} } = expectOptions(OP, options, ['metadata']);
-  for (const [key, value] of entriesOf('metadata', metadata)) {
+  for (const [key, value] of Object.entries(expectRecord(OP, 'metadata', metadata))) {
     if (typeof value !== 'string') throw unexpected(OP, `metadata[${show(key)}]`, 'a string', value);
   }
   // Widest first, so that every tensor is aligned to its dtype.
-  const named = entriesOf('tensors', tensors)
+  const named = Object.entries(expectRecord(OP, 'tensors', tensors))
     .map(([name, tensor]) => ({ name, view: Tensor.viewOf(OP, `tensors[${show(name)}]`, tensor) }))
     .sort((a, b) => BYTES[b.view.dtype] - BYTES[a.view.dtype]);
   const header = encodeHeader({
