@@ -12,7 +12,11 @@ export default defineConfig(
     files: ['lib/**/*.ts', 'binding.d.ts'],
     extends: [tseslint.configs.strictTypeChecked],
     languageOptions: { parserOptions: { projectService: true, tsconfigRootDir: import.meta.dirname } },
-    rules: { '@typescript-eslint/restrict-template-expressions': ['error', { allowNumber: true }] },
+    rules: {
+      // `this: void` is how unbound-method is told that a method may be passed around.
+      '@typescript-eslint/no-invalid-void-type': ['error', { allowAsThisParameter: true }],
+      '@typescript-eslint/restrict-template-expressions': ['error', { allowNumber: true }],
+    },
   },
   // These are type-checked against the packed package, by test/package.
   { files: ['test/**/*.{ts,mts,cts}'], extends: [tseslint.configs.strict] },
