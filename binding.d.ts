@@ -66,6 +66,8 @@ export interface Binding {
   readonly slots: Float64Array;
   setErrorFactory(factory: (code: string, message: string) => Error): void;
   release(handle: Handle): void;
+  /** The same, for what the garbage collector found. */
+  releaseCollected(handle: Handle): void;
 
   // Devices
   cudaInfo(): CudaInfo;

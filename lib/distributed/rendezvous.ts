@@ -46,7 +46,7 @@ const loopback = new BlockList();
 loopback.addSubnet('127.0.0.0', 8);
 loopback.addAddress('::1', 'ipv6');
 
-export function isLoopback(address: string): boolean {
+function isLoopback(address: string): boolean {
   return loopback.check(address, isIPv6(address) ? 'ipv6' : 'ipv4');
 }
 
@@ -93,6 +93,8 @@ export async function planRendezvous(options: ProcessGroupOptions): Promise<Rend
   const token = options.token ?? variable('WARPSTEP_TOKEN') ?? '';
   if (typeof token !== 'string') throw unexpected(OP, 'the type of token', 'string', typeof token);
   const address = worldSize === 1 ? '127.0.0.1' : await resolveAddress(host);
+  if (address === '0.0.0.0' || address === '::')
+    throw unexpected(OP, 'address', 'the one at which the other ranks reach rank 0', host);
   // Debian and Ubuntu resolve a machine's own name to loopback, where no other machine could reach it.
   const spansMachines = Number(variable('LOCAL_WORLD_SIZE')) < worldSize;
   if (spansMachines && isLoopback(address) && !isIP(host) && host !== 'localhost') {

@@ -2,7 +2,7 @@ import type { Handle } from '../../binding.js';
 import { native } from './addon.js';
 
 const forgotten = new FinalizationRegistry<Handle>((id) => {
-  native.release(id);
+  native.releaseCollected(id);
 });
 
 /** A native object, released explicitly or else when this is garbage collected. */

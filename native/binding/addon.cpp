@@ -10,6 +10,11 @@ WS_EXPORT(setErrorFactory) {
 
 WS_EXPORT(release) { call.environment().release(call.number()); }
 
+WS_EXPORT(releaseCollected) {
+  call.environment().release(call.number());
+  call.environment().noteCollection();
+}
+
 static Napi::Object initialize(Napi::Env env, Napi::Object exports) {
   auto* environment = new Environment(env);
   env.SetInstanceData(environment);

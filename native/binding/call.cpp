@@ -196,4 +196,15 @@ void Call::returnsPromise(const std::function<void(const std::shared_ptr<void>&)
   returns(deferred.Promise());
 }
 
+void Call::returnsAfter(Device& device, const std::function<void(const HostTask&)>& start,
+                        std::function<Napi::Value()> finish) {
+  const LateError late = noLateError();
+  returnsPromise(
+      [&](const auto& ticket) { start([ticket, collect = device.faults().collectInto(late)] { collect(); }); },
+      [&device, late, finish = std::move(finish)] {
+        device.throwLateError(late);
+        return finish();
+      });
+}
+
 }  // namespace warpstep::binding

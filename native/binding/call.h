@@ -82,6 +82,10 @@ class Call {
   void returnsPromise(const std::function<void(const std::shared_ptr<void>& ticket)>& start,
                       std::function<Napi::Value()> finish);
 
+  // The same for a read of `device`: `start` runs the task at the end of the work, and a late error rejects.
+  void returnsAfter(Device& device, const std::function<void(const HostTask&)>& start,
+                    std::function<Napi::Value()> finish);
+
   // The Node-API callback of every function.
   static napi_value invoke(napi_env env, napi_callback_info info);
 

@@ -71,13 +71,21 @@ Napi::Value Environment::toJs(const Error& error) {
   return makeError_.Call({Napi::String::New(env_, error.code()), message});
 }
 
-void Environment::noteAllocation() {
+size_t Environment::allocatedBytes() const {
   size_t bytes = 0;
   for (const auto& [index, device] : devices_) bytes += device->memoryStats().allocatedBytes;
-  if (bytes < reportedBytes_ + kReportStep) return;
-  const size_t growth = bytes - std::exchange(reportedBytes_, bytes);
-  Napi::MemoryManagement::AdjustExternalMemory(env_, int64_t(growth));
+  return bytes;
 }
+
+void Environment::reportBytes(size_t bytes) {
+  Napi::MemoryManagement::AdjustExternalMemory(env_, int64_t(bytes) - int64_t(std::exchange(reportedBytes_, bytes)));
+}
+
+void Environment::noteAllocation() {
+  if (allocatedBytes() >= reportedBytes_ + kReportStep) reportBytes(allocatedBytes());
+}
+
+void Environment::noteCollection() { reportBytes(std::min(reportedBytes_, allocatedBytes())); }
 
 void Environment::shutDown() {
   // Closing comes first, since a group lets its queued collectives finish for the sake of the other ranks.

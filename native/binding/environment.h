@@ -37,11 +37,15 @@ class Environment {
 
   // Lets the garbage collector feel a new high-water mark of tensor memory, without a cost in a steady loop.
   void noteAllocation();
+  // The collector has freed something, so the mark starts again from here.
+  void noteCollection();
   // Stops queued work, waits for what has started, and frees everything.
   void shutDown();
 
  private:
   Object* find(double handle);
+  size_t allocatedBytes() const;
+  void reportBytes(size_t bytes);
 
   Napi::Env env_;
   Mailbox mailbox_;

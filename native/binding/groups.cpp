@@ -7,9 +7,10 @@ namespace {
 
 using Notes = std::vector<std::string>;
 
-std::unique_ptr<group::Transport> transportFor([[maybe_unused]] Device& device) {
+std::unique_ptr<group::Transport> transportFor([[maybe_unused]] Device& device,
+                                               [[maybe_unused]] const group::Endpoint& hub) {
 #ifdef WARPSTEP_WITH_CUDA
-  if (!device.isCpu()) return cuda::createTransport(device);
+  if (!device.isCpu()) return cuda::createTransport(device, hub);
 #endif
   return cpu::createTransport();
 }
@@ -60,8 +61,8 @@ WS_EXPORT(createGroup) {
           "expected a 32-byte key and a rank in the world");
   std::copy_n(key, keyBytes, membership.key.begin());
   membership.timeout = std::chrono::milliseconds(call.count(int64_t(1) << 40));
-  call.returnsHandle(
-      std::make_shared<Group>(device, std::make_shared<group::Session>(device, membership, transportFor(device))));
+  call.returnsHandle(std::make_shared<Group>(
+      device, std::make_shared<group::Session>(device, membership, transportFor(device, membership.hub))));
 }
 
 WS_EXPORT(groupEndpoint) {
@@ -91,16 +92,18 @@ WS_EXPORT(meet) {
   const std::string description = call.string(), note = call.string();
   require(!stream.capturing(), "a capture cannot be waited for");
   const auto drained = std::make_shared<Latch>();
-  stream.record()->notify([drained] { drained->open(); });
+  const LateError late = noLateError();
+  stream.runOnHost(stream.device().faults().collectInto(late));
+  stream.runOnHost([drained] { drained->open(); });
   promiseOf(
       call, group,
       [=, turn = group.session().takeTurn()](group::Session& session) {
-        while (!drained->waitFor(group::kTick) && !session.channel().failure()) continue;
+        while (!drained->waitFor(group::kTick)) {
+          if (const auto failure = session.channel().failure()) session.throwFailure(*failure);
+        }
         return session.agree(turn, description, note);
       },
-      [&device = stream.device(), reading = stream.device().faults().beginReading()] {
-        device.throwLateError(reading);
-      });
+      [&device = stream.device(), late] { device.throwLateError(late); });
 }
 
 WS_EXPORT(collective) {

@@ -15,7 +15,6 @@ struct Reading {
   size_t bytes;
   // JavaScript sees it only after it is filled, so nothing can detach it meanwhile.
   Napi::ArrayBuffer target;
-  uint64_t number;
 
   explicit Reading(Call& call) : stream(call.stream()) {
     require(!stream.capturing(), "a read cannot be captured");
@@ -30,7 +29,6 @@ struct Reading {
     } catch (const Napi::Error&) {
       throw Error("ERR_OUT_OF_MEMORY", "read: no room for an ArrayBuffer of " + std::to_string(bytes) + " bytes");
     }
-    number = stream.device().faults().beginReading();
   }
 
   void start() {
@@ -103,22 +101,22 @@ WS_EXPORT(upload) {
 WS_EXPORT(download) {
   Reading reading(call);
   auto target = std::make_shared<Napi::Reference<Napi::ArrayBuffer>>(Napi::Persistent(reading.target));
-  call.returnsPromise(
-      [&](const auto& ticket) {
+  call.returnsAfter(
+      reading.stream.device(),
+      [&](const HostTask& task) {
         reading.start();
-        reading.stream.runOnHost([ticket] {});
+        reading.stream.runOnHost(task);
       },
-      [target, &device = reading.stream.device(), number = reading.number] {
-        device.throwLateError(number);
-        return target->Value();
-      });
+      [target] { return target->Value(); });
 }
 
 WS_EXPORT(downloadSync) {
   Reading reading(call);
   reading.start();
+  const LateError late = noLateError();
+  reading.stream.runOnHost(reading.stream.device().faults().collectInto(late));
   reading.stream.record()->block();
-  reading.stream.device().throwLateError(reading.number);
+  reading.stream.device().throwLateError(late);
   call.returns(reading.target);
 }
 

@@ -3,20 +3,6 @@
 #include "core/graph.h"
 
 namespace warpstep::binding {
-namespace {
-
-void resolveAfter(Call& call, Device& device, const std::vector<std::shared_ptr<Event>>& events) {
-  call.returnsPromise(
-      [&](const auto& ticket) {
-        for (const auto& event : events) event->notify([ticket] {});
-      },
-      [&device, reading = device.faults().beginReading(), env = call.env()] {
-        device.throwLateError(reading);
-        return env.Undefined();
-      });
-}
-
-}  // namespace
 
 WS_EXPORT(createStream) { call.returnsHandle(call.device().createStream()); }
 
@@ -62,12 +48,16 @@ WS_EXPORT(millisecondsBetween) {
 WS_EXPORT(synchronizeStream) {
   Stream& stream = call.stream();
   require(!stream.capturing(), "a capture cannot be waited for");
-  resolveAfter(call, stream.device(), {stream.record()});
+  call.returnsAfter(
+      stream.device(), [&](const HostTask& task) { stream.runOnHost(task); },
+      [env = call.env()] { return env.Undefined(); });
 }
 
 WS_EXPORT(synchronizeDevice) {
   Device& device = call.device();
-  resolveAfter(call, device, device.outstandingWork());
+  call.returnsAfter(
+      device, [&](const HostTask& task) { device.afterOutstandingWork(task); },
+      [env = call.env()] { return env.Undefined(); });
 }
 
 WS_EXPORT(createGraph) {

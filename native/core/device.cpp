@@ -4,8 +4,8 @@
 
 namespace warpstep {
 
-void Device::throwLateError(uint64_t reading) {
-  if (auto fault = faults_.take(reading)) throw *fault;
+void Device::throwLateError(const LateError& late) {
+  if (*late) throw Error(**late);
 }
 
 void Device::throwOutOfMemory(size_t bytes) const {
@@ -55,6 +55,11 @@ std::vector<std::shared_ptr<Event>> Device::outstandingWork() {
   auto events = retiredWork_;
   for (Stream* stream : openStreams_) events.push_back(stream->record());
   return events;
+}
+
+void Device::afterOutstandingWork(const HostTask& task) {
+  for (const auto& event : retiredWork_) event->notify(task);
+  for (Stream* stream : openStreams_) stream->runOnHost(task);
 }
 
 }  // namespace warpstep

@@ -22,8 +22,8 @@ class Device {
   std::string name() const { return isCpu() ? "cpu" : "cuda:" + std::to_string(index_); }
 
   Faults& faults() { return faults_; }
-  // Throws the first fault of the work queued before `reading`, or the device's own failure.
-  virtual void throwLateError(uint64_t reading);
+  // Throws the device's own failure, or else what a read has collected.
+  virtual void throwLateError(const LateError& late);
 
   // Valid from this point of `stream`; never null, and readable up to the next multiple of 16 bytes.
   std::shared_ptr<Buffer> allocate(Stream& stream, size_t bytes);
@@ -40,6 +40,8 @@ class Device {
   virtual std::shared_ptr<Graph> createGraph(Stream& origin) = 0;
   // The present end of every stream, disposed ones included.
   std::vector<std::shared_ptr<Event>> outstandingWork();
+  // Runs a copy of `task` at the present end of each of them.
+  void afterOutstandingWork(const HostTask& task);
   // The environment is ending: work that has not started need not run.
   virtual void cancelQueuedWork() {}
 

@@ -38,14 +38,20 @@ void Faults::report(const Error& error, std::shared_ptr<std::atomic<bool>> told)
   told_ = std::move(told);
 }
 
-std::optional<Error> Faults::take(uint64_t reading) {
+std::function<void()> Faults::collectInto(LateError late) {
+  return [this, late = std::move(late)] {
+    std::lock_guard lock(mutex_);
+    if (!*late) *late = take();
+  };
+}
+
+std::optional<Error> Faults::take() {
   FaultRecord& fault = *record();
-  if (__atomic_load_n(&fault.state, __ATOMIC_ACQUIRE) == FaultRecord::Filled && fault.reading <= reading) {
+  if (__atomic_load_n(&fault.state, __ATOMIC_ACQUIRE) == FaultRecord::Filled) {
     Error error = describe(fault);
     __atomic_store_n(&fault.state, FaultRecord::Empty, __ATOMIC_RELEASE);
     return error;
   }
-  std::lock_guard lock(mutex_);
   if (reported_ && told_ && told_->exchange(true)) reported_.reset();
   return std::exchange(reported_, std::nullopt);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -10,26 +11,30 @@
 
 namespace warpstep {
 
+// Where a read finds the late error that it is to throw, if any.
+using LateError = std::shared_ptr<std::optional<Error>>;
+inline LateError noLateError() { return std::make_shared<std::optional<Error>>(); }
+
 // A device's late errors: the first one found is kept until it is taken.
 class Faults {
  public:
   // `record` is host memory that the device's kernels can write.
   explicit Faults(std::shared_ptr<void> record);
 
-  FaultSink sink() const { return {record(), readings_}; }
-  // From any thread: a failure of host code that ran on a stream.
-  // It is dropped if `told` is set by the time it would be thrown, and sets `told` if it is thrown.
+  FaultSink sink() const { return {record()}; }
+  // From any thread: a failure of host code that ran on a stream. It is dropped if `told` is set by the time it would
+  // be taken, and sets `told` if it is taken.
   void report(const Error& error, std::shared_ptr<std::atomic<bool>> told = nullptr);
 
-  // Called when a read is queued; its result goes to `take` when that read is done.
-  uint64_t beginReading() { return readings_++; }
-  std::optional<Error> take(uint64_t reading);
+  // A task that moves the error into `late`. Run in stream order, it keeps a read from throwing the faults of work
+  // that was queued after it.
+  std::function<void()> collectInto(LateError late);
 
  private:
   FaultRecord* record() const { return static_cast<FaultRecord*>(record_.get()); }
+  std::optional<Error> take();
 
   std::shared_ptr<void> record_;
-  uint64_t readings_ = 0;
   std::mutex mutex_;
   std::optional<Error> reported_;
   std::shared_ptr<std::atomic<bool>> told_;

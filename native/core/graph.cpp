@@ -52,7 +52,9 @@ void Graph::replay(Stream& stream) {
   require(state_ == State::Ready, "the graph is still being captured");
   require(&stream.device() == &device() && !stream.capturing(), "a graph replays on a real stream of its own device");
   stream.use(*this);
-  for (const auto& hook : hooks_) hook();
+  for (const auto& hook : hooks_) hook.before();
+  // Before the launch, which may itself wait behind a collective that is stuck.
+  for (const auto& hook : hooks_) hook.onceCertain();
   launch(stream);
 }
 

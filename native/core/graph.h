@@ -19,8 +19,12 @@ class Graph : public Resource {
   // The first lane begins the capture; later ones branch from its start.
   std::shared_ptr<Stream> addLane();
   void retain(Resource& resource);
-  // `hook` may throw to refuse the replay.
-  void beforeEachReplay(std::function<void()> hook) { hooks_.push_back(std::move(hook)); }
+  struct ReplayHook {
+    // May throw to refuse the replay.
+    std::function<void()> before;
+    std::function<void()> onceCertain;
+  };
+  void onEachReplay(ReplayHook hook) { hooks_.push_back(std::move(hook)); }
   // Joins the lanes and makes the graph ready to replay.
   void finish();
   void replay(Stream& stream);
@@ -43,7 +47,7 @@ class Graph : public Resource {
   std::vector<std::shared_ptr<Stream>> lanes_;
   std::shared_ptr<Event> start_;
   std::unordered_set<Resource*> retained_;
-  std::vector<std::function<void()>> hooks_;
+  std::vector<ReplayHook> hooks_;
 };
 
 }  // namespace warpstep

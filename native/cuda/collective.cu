@@ -41,10 +41,6 @@ class NcclTransport final : public group::Transport {
 
   void connect(group::Session& session, const std::string& libraryPath) override {
     const auto& membership = session.membership();
-    // Connecting now leaves no later call that could wait for a peer. A job that meets on loopback stays there.
-    setenv("NCCL_RUNTIME_CONNECT", "0", 0);
-    if (membership.hub.address.rfind("127.", 0) == 0 || membership.hub.address == "::1")
-      setenv("NCCL_SOCKET_IFNAME", "lo", 0);
     activate(device_);
     nccl_ = &Nccl::load(libraryPath);
     Nccl::UniqueId id{};
@@ -142,7 +138,12 @@ class NcclTransport final : public group::Transport {
 
 }  // namespace
 
-std::unique_ptr<group::Transport> createTransport(warpstep::Device& device) {
+std::unique_ptr<group::Transport> createTransport(warpstep::Device& device, const group::Endpoint& hub) {
+  // Connecting at the start leaves no later call that could wait for a peer. A job that meets on loopback stays there.
+  // Set here, on the JavaScript thread, since the environment must not change while that thread reads it.
+  setenv("NCCL_RUNTIME_CONNECT", "0", 0);
+  if (hub.address.rfind("127.", 0) == 0 || hub.address == "::1") setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+
   return std::make_unique<NcclTransport>(device.index());
 }
 

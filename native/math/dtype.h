@@ -22,11 +22,11 @@ enum class DType : uint8_t {
 };
 constexpr int kDTypeCount = 12;
 
-#define WS_EACH_DTYPE(X)                                                                                     \
-  X(Float64, double)                                                                                         \
-  X(Float32, float)                                                                                          \
-  X(Float16, Half) X(BFloat16, BFloat16) X(E5M2, E5M2) X(Int64, int64_t) X(Int32, int32_t) X(Int16, int16_t) \
-      X(Int8, int8_t) X(UInt8, uint8_t) X(Bool, Bool) X(Complex64, Complex64)
+// clang-format off
+#define WS_EACH_DTYPE(X)                                                                                      \
+  X(Float64, double) X(Float32, float) X(Float16, Half) X(BFloat16, BFloat16) X(E5M2, E5M2) X(Int64, int64_t) \
+  X(Int32, int32_t) X(Int16, int16_t) X(Int8, int8_t) X(UInt8, uint8_t) X(Bool, Bool) X(Complex64, Complex64)
+// clang-format on
 
 template <class T>
 WS_INLINE constexpr DType dtypeOf() {

@@ -19,13 +19,10 @@ struct FaultRecord {
   int32_t state;
   FaultKind kind;
   int64_t position, value, limit;
-  uint64_t reading;
 };
 
 struct FaultSink {
   FaultRecord* record;
-  // How many reads were queued before this op: none of those may throw its fault.
-  uint64_t reading;
 
   // The first fault stays; later ones are dropped until it has been thrown.
   WS_INLINE void raise(FaultKind kind, int64_t position, int64_t value, int64_t limit) const {
@@ -40,7 +37,6 @@ struct FaultSink {
     record->position = position;
     record->value = value;
     record->limit = limit;
-    record->reading = reading;
 #ifdef __CUDA_ARCH__
     __threadfence_system();
     atomicExch(&record->state, FaultRecord::Filled);

@@ -55,7 +55,7 @@ function glue(dtype) {
 
 /** @param {ws.DType} dtype */
 function focal(dtype) {
-  for (const classes of [2, 3, 5, 7, 8, 11, 16, 17, 19, 25, 32, 33, 64, 1000, 1001, 1101, 2048, 130_001]) {
+  for (const classes of [2, 3, 4, 5, 7, 8, 11, 16, 17, 19, 25, 32, 33, 64, 1000, 1001, 1101, 2048, 130_001]) {
     const rows = classes > 1000 ? 2 : classes > 64 ? 5 : 150;
     const labels = ws.tensor(
       Int32Array.from({ length: rows }, (_, row) => ((row * 7) % (classes + 1)) - (row % 2)).map((label) =>
@@ -87,6 +87,7 @@ function batchNorm(dtype) {
     [70, 2, 67],
     [600, 16],
     [601, 3],
+    [20_001, 2],
     [3, 71, 5],
   ]) {
     const x = make(shape, dtype);

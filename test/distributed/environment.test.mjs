@@ -56,6 +56,7 @@ cpuTest('a wrong variable is named', async (t) => {
     [{ WORLD_SIZE: '2' }, /RANK/],
     [{ WORLD_SIZE: '2', RANK: '2' }, /RANK.*from 0 to 1/],
     [{ MASTER_PORT: '70000' }, /MASTER_PORT/],
+    [{ WORLD_SIZE: '2', RANK: '0', MASTER_ADDR: '0.0.0.0' }, /at which the other ranks reach rank 0/],
     [{ WARPSTEP_TIMEOUT_MS: '0' }, /WARPSTEP_TIMEOUT_MS/],
   ];
   for (const [env, message] of cases) t.regex((await startAlone(t, env).assertExit(t, 1)).stderr, message);

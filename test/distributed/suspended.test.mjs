@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { assertRanksFail, naming, rankTests } from '../helpers/ranks.mjs';
 import { assertSurvival, replayAndWait, startTraining } from '../helpers/ranks-survival.mjs';
 
@@ -19,6 +20,19 @@ rankTests(
       await assertSurvival(t, [replaying, calling], CODE);
       stopped.signal('SIGCONT');
       await assertSurvival(t, [stopped], CODE);
+    },
+  },
+);
+
+rankTests(
+  { cpu: [2], gpu: [] },
+  {
+    async 'a job whose ranks are all paused, for longer than a peer may be silent, goes on'(t, world) {
+      await startTraining(world);
+      for (const rank of world.ranks) rank.signal('SIGSTOP');
+      await sleep(8000);
+      for (const rank of world.ranks) rank.signal('SIGCONT');
+      await t.notThrowsAsync(world.run(replayAndWait));
     },
   },
 );

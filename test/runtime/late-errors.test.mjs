@@ -2,6 +2,7 @@
 import * as ws from 'warpstep';
 import { assertRejects } from '../helpers/assertions.mjs';
 import { deviceTest, gpuTest } from '../helpers/devices.mjs';
+import { checkpointPath } from '../helpers/files.mjs';
 import { keepBusy } from '../helpers/work.mjs';
 
 const indexTensor = (index, device) => ws.tensor([index], { dtype: 'int32', device });
@@ -61,6 +62,16 @@ deviceTest('each replay of a graph finds its own faults', async (t, device) => {
     graph.replay();
     t.is(await graph.result.item(), 11);
   }
+});
+
+deviceTest("a replay's fault does not fail a read or a save that was queued before it", async (t, device) => {
+  const [x, index] = [ws.zeros([2], { device }), indexTensor(5, device)];
+  const graph = ws.Graph.capture(() => ws.indexSelect(x, index), device);
+  keepBusy(device).dispose();
+  const earlier = [x.read(), ws.save(checkpointPath(t), { x })];
+  graph.replay();
+  await t.notThrowsAsync(Promise.all(earlier));
+  await assertFault(t, ws.synchronize(device));
 });
 
 gpuTest('a fault belongs to its device', async (t, gpu) => {

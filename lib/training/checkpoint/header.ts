@@ -4,7 +4,7 @@ import { BYTES, type DType, DTYPES } from '../../tensor/dtype.js';
 import { isCountable, MAX_RANK, type Shape, sizeOf } from '../../tensor/shape.js';
 
 export const LENGTH_BYTES = 8;
-export const MAX_HEADER_BYTES = 100_000_000;
+const MAX_HEADER_BYTES = 100_000_000;
 
 const FILE_DTYPES: Record<DType, string> = {
   float64: 'F64',

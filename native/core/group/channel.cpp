@@ -104,7 +104,8 @@ void Channel::serve() {
     if (progress.launched != told.launched || progress.finished != told.finished || now >= nextHeartbeat) {
       told = progress;
       nextHeartbeat = now + kHeartbeat;
-      connection_->send({FrameType::Progress, membership_.rank, told.launched, told.finished});
+      connection_->send(
+          {FrameType::Progress, membership_.rank, told.launched, told.finished, std::to_string(told.history)});
     }
     connection_->flush();
     for (Frame& frame : connection_->receive(kMaxPayload)) handle(frame);
@@ -123,7 +124,7 @@ void Channel::handle(Frame& frame) {
   } else if (frame.type == FrameType::Failure && !failure_) {
     failure_ = failureOf(frame);
   } else if (frame.type == FrameType::Progress) {
-    static_cast<Progress&>(peers_[frame.rank]) = {frame.a, frame.b};
+    static_cast<Progress&>(peers_[frame.rank]) = {frame.a, frame.b, strtoull(frame.payload.c_str(), nullptr, 10)};
   } else if (frame.type == FrameType::Left) {
     noteLeft(frame.rank);
   }

@@ -19,7 +19,7 @@ struct Membership {
 };
 
 struct Progress {
-  uint64_t launched = 0, finished = 0;
+  uint64_t launched = 0, finished = 0, history = 0;
 };
 
 struct Peer : Progress {

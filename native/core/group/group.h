@@ -13,7 +13,7 @@ namespace cpu {
 std::unique_ptr<group::Transport> createTransport();
 }
 namespace cuda {
-std::unique_ptr<group::Transport> createTransport(warpstep::Device& device);
+std::unique_ptr<group::Transport> createTransport(warpstep::Device& device, const group::Endpoint& hub);
 // Loads NCCL, from `path` unless that is empty.
 int ncclVersion(const std::string& path);
 }  // namespace cuda
@@ -30,17 +30,16 @@ class Group final : public Object {
 
   void launch(Stream& stream, const Collective& collective) {
     require(&stream.device() == &device_, "the group and the stream are on different devices");
-    const auto beforeRunning = [session = session_] {
-      session->expectHealthy();
-      session->countLaunch();
-    };
+    const Graph::ReplayHook hook{[session = session_] { session->expectHealthy(); },
+                                 [session = session_, id = ++collectives_] { session->countLaunch(id); }};
     if (Graph* graph = stream.capturing()) {
       const auto expired = [](const auto& known) { return known.expired(); };
       graphs_.remove_if(expired);
       if (graphs_.empty() || graphs_.back().lock().get() != graph) graphs_.push_back(share(*graph));
-      graph->beforeEachReplay(beforeRunning);
+      graph->onEachReplay(hook);
     } else {
-      beforeRunning();
+      hook.before();
+      hook.onceCertain();
     }
     session_->transport().launch(*session_, stream, collective);
   }
@@ -70,6 +69,7 @@ class Group final : public Object {
   Device& device_;
   std::shared_ptr<group::Session> session_;
   bool connecting_ = false;
+  uint64_t collectives_ = 0;
   std::list<std::weak_ptr<Graph>> graphs_;
   std::list<std::future<void>> calls_;
 };

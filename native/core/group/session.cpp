@@ -1,6 +1,9 @@
 #include "core/group/session.h"
 
 #include <algorithm>
+#include <utility>
+
+#include "math/random.h"
 
 namespace warpstep::group {
 namespace {
@@ -66,14 +69,38 @@ void Session::expectHealthy() {
   if (const auto failure = channel_.failure()) throwFailure(*failure);
 }
 
+void Session::countLaunch(uint64_t collective) {
+  std::lock_guard lock(historyMutex_);
+  const uint64_t before = launched_++;
+  history_[(before + 1) % history_.size()] = scramble(history_[before % history_.size()] + collective);
+}
+
+// Replays do not wait for agreement, so whichever rank is ahead finds out a moment later.
+void Session::failIfReplaysDiffer() {
+  const auto peers = channel_.peers();
+  std::unique_lock lock(historyMutex_);
+  const std::string differing = nameRanks(int(peers.size()), [&](int rank) {
+    const Peer& peer = peers[rank];
+    return peer.launched > 0 && launched_ - peer.launched < history_.size() &&
+           history_[peer.launched % history_.size()] != peer.history;
+  });
+  lock.unlock();
+  if (differing.empty()) return;
+  channel_.fail({"ERR_COLLECTIVE_MISMATCH", "the ranks disagree: rank " + std::to_string(membership().rank) + " and " +
+                                                differing + " replayed different graphs with collectives"});
+}
+
 Progress Session::progress() {
   const uint64_t finished = __atomic_load_n(&transport_->signals().finished, __ATOMIC_ACQUIRE);
-  return {launched_, finished};
+  std::lock_guard lock(historyMutex_);
+  return {launched_, finished, history_[launched_ % history_.size()]};
 }
 
 Progress Session::watch() {
   const Progress now = progress();
-  if (now.finished >= now.launched || now.finished != lastFinished_) lastAdvance_ = Clock::now();
+  failIfReplaysDiffer();
+  const bool wasPaused = Clock::now() - std::exchange(lastTick_, Clock::now()) > kLongestTick;
+  if (wasPaused || now.finished >= now.launched || now.finished != lastFinished_) lastAdvance_ = Clock::now();
   lastFinished_ = now.finished;
   const auto stalled = Clock::now() - lastAdvance_;
   if (stalled < std::min(kGrace, membership().timeout) || now.finished >= now.launched) return now;

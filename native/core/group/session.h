@@ -52,8 +52,8 @@ class Session : public std::enable_shared_from_this<Session> {
                                  std::optional<milliseconds> patience = {});
 
   void expectHealthy();
-  // A collective is being queued, or replayed.
-  void countLaunch() { ++launched_; }
+  // A collective is being queued, or replayed. Ranks number their collectives alike.
+  void countLaunch(uint64_t collective);
   // A queued collective will not finish: the device's next read throws, unless the caller has been told already.
   void reportLate(const Error& error) { faults_.report(error, told_); }
   [[noreturn]] void throwFailure(const Error& error);
@@ -65,6 +65,7 @@ class Session : public std::enable_shared_from_this<Session> {
   Progress progress();
   Progress watch();
   void failIfStuck(Progress progress, Clock::duration stalled);
+  void failIfReplaysDiffer();
   void abortOnce();
 
   Faults& faults_;
@@ -73,9 +74,12 @@ class Session : public std::enable_shared_from_this<Session> {
   std::unique_ptr<Hub> hub_;
   std::atomic<uint64_t> turns_{0}, launched_{0};
   std::shared_ptr<std::atomic<bool>> told_ = std::make_shared<std::atomic<bool>>(false);
+  // A hash of the collectives launched so far, for each of the latest counts of them.
+  std::mutex historyMutex_;
+  std::vector<uint64_t> history_ = std::vector<uint64_t>(1 << 14);
   // The watchdog's own.
   uint64_t lastFinished_ = 0;
-  Clock::time_point lastAdvance_ = Clock::now();
+  Clock::time_point lastAdvance_ = Clock::now(), lastTick_ = lastAdvance_;
   std::future<void> aborting_;
   std::once_flag left_;
   Channel channel_;

@@ -7,6 +7,7 @@
 
 #include <cstring>
 #include <system_error>
+#include <utility>
 
 namespace warpstep::group {
 namespace {
@@ -68,6 +69,8 @@ void Connection::flush() {
 }
 
 std::vector<Frame> Connection::receive(size_t maxPayload) {
+  const auto now = Clock::now();
+  if (now - std::exchange(lastListened_, now) > kLongestTick) lastHeard_ = now;
   char piece[1 << 16];
   while (!ended_ && inbox_.size() <= sizeof(Header) + maxPayload) {
     const ssize_t count = recv(descriptor(), piece, sizeof piece, 0);

@@ -45,13 +45,13 @@ class Connection : public Socket {
   // The frames that have arrived. A malformed one or a longer payload than `maxPayload` ends the connection.
   std::vector<Frame> receive(size_t maxPayload);
   bool hasEnded() const { return ended_; }
-  Clock::duration silence() const { return Clock::now() - lastHeard_; }
+  Clock::duration silence() const { return lastListened_ - lastHeard_; }
 
  private:
   std::string inbox_, outbox_;
   size_t sent_ = 0;
   bool ended_ = false;
-  Clock::time_point lastHeard_ = Clock::now();
+  Clock::time_point lastHeard_ = Clock::now(), lastListened_ = lastHeard_;
 };
 
 std::unique_ptr<Socket> listenOn(const Endpoint& endpoint);

@@ -19,6 +19,9 @@ constexpr size_t kMaxPayload = 1 << 20, kMaxPayloadBeforeJoining = 64;
 // Both ends speak at least this often from a thread of their own, so that silence means death and not busy JavaScript.
 constexpr milliseconds kHeartbeat{1000}, kSilenceLimit{7000}, kTick{25};
 
+// A longer gap between two turns of such a thread means that this process was paused, so its peers are not to blame.
+constexpr milliseconds kLongestTick{2000};
+
 // The SHA-256 of the token.
 using Key = std::array<char, 32>;
 
@@ -27,7 +30,7 @@ enum class FrameType : uint16_t {
   Roster,     // payload: a byte for each rank, 1 if it has joined
   Part,       // a, b: the round; payload: `rank`'s contribution, which its own copy leaves out
   Failure,    // a: the code's place in kFailureCodes; payload: the message
-  Progress,   // a, b: how many collectives `rank` has launched and finished
+  Progress,   // a, b: how many collectives `rank` has launched and finished; payload: a hash of which, in decimal
   Left,       // `rank` is gone
   Ping,
 };

@@ -113,13 +113,15 @@ __global__ void __launch_bounds__(kBlock, 2) applyToColumns(Pass pass, ColumnMat
 #pragma unroll
   for (int j = 0; j < N; ++j) own[j] = bitCast<Channel>(shared[j][threadIdx.x % kWarp]);
 
+  const auto strip = matrix.strip(column);
   for (int64_t base = top + threadIdx.x / kWarp; base < bottom; base += kRowsAtOnce * kUnroll) {
     decltype(pass.template load<Aligned>(0, 0)) packs[kUnroll];
     int counts[kUnroll];
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
       const int64_t row = base + i * kRowsAtOnce;
-      packs[i] = pass.template load<Aligned>(row * matrix.width + column, counts[i] = matrix.count(row, column));
+      packs[i] =
+          pass.template load<Aligned>(row * matrix.width + column, counts[i] = strip.template count<Aligned>(row));
     }
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
@@ -138,12 +140,14 @@ void apply(Stream& stream, const Pass& pass, const ChannelShape& shape) {
   constexpr int N = Pass::N;
   const Window<N> window(pass.out(), shape.size());
   const bool aligned = pass.inputsAligned() && window.isWhole();
-  if (hasLongPlanes(shape)) {
+  const ColumnMatrix<N> matrix(shape, true);
+  // With few rows, looking up each column would cost more than it saves.
+  if (hasLongPlanes(shape) || (shape.inner >= N && matrix.rows < 2 * kRowsAtOnce * kColumnUnroll)) {
     return launch(stream, aligned && shape.inner % N == 0 ? applyToPlanes<Pass, true> : applyToPlanes<Pass, false>,
                   {divideUp(window.packs(), kBlock * kPlaneUnroll)}, pass, window, Divider<int64_t>(shape.inner),
                   Divider<int64_t>(shape.channels));
   }
-  const ColumnMatrix<N> matrix(shape, true);
+
   constexpr int kStep = kRowsAtOnce * kColumnUnroll;
   const int64_t steps = std::max<int64_t>(divideUp(matrix.rows, kStep), 1);
   const int64_t stepsPerBlock =

@@ -36,10 +36,21 @@ struct ColumnMatrix {
 
   WS_DEVICE int64_t channelOf(int64_t column) const { return channels(inner(column).quotient).remainder; }
 
-  // How many of the N elements from `column` of `row` exist.
-  WS_DEVICE int count(int64_t row, int64_t column) const {
-    const int64_t left = std::min(size - row * width, width) - column;
-    return left <= 0 ? 0 : left < N ? int(left) : N;
+  // The pack of columns from `column` on.
+  struct Strip {
+    int64_t fullRows;
+    int width, lastWidth;
+
+    // How many of its elements exist in a row. Aligned says that it is all or none.
+    template <bool Aligned>
+    WS_DEVICE int count(int64_t row) const {
+      return row < fullRows ? (Aligned ? N : width) : !Aligned && row == fullRows ? lastWidth : 0;
+    }
+  };
+  WS_DEVICE Strip strip(int64_t column) const {
+    const auto within = [&](int64_t length) { return int(std::clamp<int64_t>(length - column, 0, N)); };
+    const int full = within(width), last = within(size - (rows - 1) * width);
+    return {full == 0 ? 0 : last == full ? rows : rows - 1, full, last == full ? 0 : last};
   }
 };
 

@@ -19,7 +19,8 @@ template <class T>
 struct MomentTerms {
   using W = Wide<T>;
   using Basis = W;
-  static constexpr int N = kPackLength<T>, kUnroll = 4;
+  // Few threads walk columns, so with one array to read each keeps twice the loads in flight.
+  static constexpr int N = kPackLength<T>, kUnroll = 4, kColumnDepth = 2;
   const T* x;
   int64_t inner;
 
@@ -46,7 +47,7 @@ template <class T, class X>
 struct GradientTerms {
   using W = Wide<T>;
   using Basis = ChannelMap<W>;
-  static constexpr int N = kPackLength<T>, kUnroll = sizeof(T) == sizeof(X) ? 4 : 2;
+  static constexpr int N = kPackLength<T>, kUnroll = sizeof(T) == sizeof(X) ? 4 : 2, kColumnDepth = 1;
   const T* dy;
   const X* x;
   ChannelTable statistics;
@@ -123,7 +124,7 @@ __global__ void __launch_bounds__(kBlock, 2)
     sumColumns(Terms terms, ColumnMatrix<Terms::N> matrix, ChannelSums* partials) {
   awaitEarlierKernels();
   using W = typename Terms::W;
-  constexpr int N = Terms::N, kUnroll = kUnrollOf<Terms, Aligned>, kTileWidth = kWarp * N;
+  constexpr int N = Terms::N, kUnroll = kUnrollOf<Terms, Aligned> * Terms::kColumnDepth, kTileWidth = kWarp * N;
   __shared__ W shared[3][kRowsAtOnce][N][kWarp + 1];
   const int lane = threadIdx.x % kWarp, level = threadIdx.x / kWarp;
   const int64_t tile = blockIdx.x % unsigned(matrix.tiles), split = blockIdx.x / unsigned(matrix.tiles);
@@ -133,7 +134,8 @@ __global__ void __launch_bounds__(kBlock, 2)
 
   typename Terms::Basis bases[N];
   Tally<W> tallies[N];
-  const int present = matrix.count(firstRow, column);
+  const auto strip = matrix.strip(column);
+  const int present = strip.template count<Aligned>(firstRow);
 #pragma unroll
   for (int j = 0; j < N; ++j)
     bases[j] = terms.basis(matrix.channelOf(column + j), j < present ? firstRow * matrix.width + column + j : 0);
@@ -143,7 +145,8 @@ __global__ void __launch_bounds__(kBlock, 2)
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
       const int64_t row = base + i * rowStride;
-      packs[i] = terms.template load<Aligned>(row * matrix.width + column, counts[i] = matrix.count(row, column));
+      packs[i] =
+          terms.template load<Aligned>(row * matrix.width + column, counts[i] = strip.template count<Aligned>(row));
     }
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
@@ -182,6 +185,34 @@ struct Partials {
   ChannelShape shape;
 };
 
+// A block for each channel.
+template <class Finish>
+__global__ void __launch_bounds__(1024) finishChannels(Partials partials, Divider<int64_t> inner, Finish finish) {
+  awaitEarlierKernels();
+  const ChannelShape& shape = partials.shape;
+  ChannelSums sums;
+#pragma unroll 4
+  for (int64_t i = threadIdx.x; i < shape.perChannel(); i += blockDim.x) {
+    const auto [slab, place] = inner(i);
+    sums = sums + partials.sums[(slab * shape.channels + blockIdx.x) * shape.inner + place];
+  }
+  sums = reduceBlock(sums);
+  if (threadIdx.x == 0) finish(blockIdx.x, sums);
+}
+
+template <class Finish>
+void finishChannelsWith(Stream& stream, const Partials& partials, const Finish& finish) {
+  const Grid grid{partials.shape.channels, powerOfTwoAtLeast(partials.shape.perChannel() / 4, kWarp, 1024)};
+  launch(stream, finishChannels<Finish>, grid, partials, Divider<int64_t>(partials.shape.inner), finish);
+}
+
+struct StoreSums {
+  ChannelSums* out;
+  WS_DEVICE void operator()(int64_t index, ChannelSums sums) const { out[index] = sums; }
+};
+
+// More than one block adds up quickly.
+constexpr int64_t kMostPartialsPerChannel = 4096;
 // Few enough elements for a thread that float32 sums stay accurate.
 constexpr int64_t kMostPacksPerThread = 256;
 // Tuned on an H200. A block of columns leaves a partial sum for each, so there is one wave of those.
@@ -206,33 +237,17 @@ Partials sumChannels(Stream& stream, const Terms& terms, const ChannelShape& sha
   const int64_t wanted = cappedBlocks(stream, matrix.tiles * divideUp(matrix.rows, kRowsAtOnce * Terms::kUnroll),
                                       kColumnBlocksPerMultiprocessor);
   const int64_t splits = std::max(wanted / matrix.tiles, divideUp(matrix.rows, kRowsAtOnce * kMostPacksPerThread));
-  auto* sums = stream.scratch<ChannelSums>(splits * matrix.width);
+  auto* sums = stream.scratch<ChannelSums>((splits + 1) * matrix.width);
   launch(stream,
          terms.isAligned() && matrix.size % N == 0 && matrix.width % N == 0 ? sumColumns<Terms, true>
                                                                             : sumColumns<Terms, false>,
          {splits * matrix.tiles}, terms, matrix, sums);
-  return {sums, {splits * matrix.width / (shape.channels * shape.inner), shape.channels, shape.inner}};
-}
-
-// A block for each channel.
-template <class Finish>
-__global__ void __launch_bounds__(1024) finishChannels(Partials partials, Divider<int64_t> inner, Finish finish) {
-  awaitEarlierKernels();
-  const ChannelShape& shape = partials.shape;
-  ChannelSums sums;
-#pragma unroll 4
-  for (int64_t i = threadIdx.x; i < shape.perChannel(); i += blockDim.x) {
-    const auto [slab, place] = inner(i);
-    sums = sums + partials.sums[(slab * shape.channels + blockIdx.x) * shape.inner + place];
-  }
-  sums = reduceBlock(sums);
-  if (threadIdx.x == 0) finish(blockIdx.x, sums);
-}
-
-template <class Finish>
-void finishChannelsWith(Stream& stream, const Partials& partials, const Finish& finish) {
-  const Grid grid{partials.shape.channels, powerOfTwoAtLeast(partials.shape.perChannel() / 4, kWarp, 1024)};
-  launch(stream, finishChannels<Finish>, grid, partials, Divider<int64_t>(partials.shape.inner), finish);
+  const int64_t slabsPerRow = matrix.width / (shape.channels * shape.inner);
+  if (splits * slabsPerRow * shape.inner <= kMostPartialsPerChannel)
+    return {sums, {splits * slabsPerRow, shape.channels, shape.inner}};
+  ChannelSums* perColumn = sums + splits * matrix.width;
+  finishChannelsWith(stream, {sums, {splits, matrix.width, 1}}, StoreSums{perColumn});
+  return {perColumn, {slabsPerRow, shape.channels, shape.inner}};
 }
 
 template <class Step>

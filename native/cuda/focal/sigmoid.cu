@@ -10,7 +10,7 @@ namespace warpstep::cuda {
 namespace {
 
 // Tuned on an H200.
-constexpr int kTileBytes = 32768, kNoteBytes = 8192, kBlocksPerMultiprocessor = 40;
+constexpr int kThreads = 128, kTileBytes = 20480, kNoteBytes = 8192, kBlocksPerMultiprocessor = 80;
 constexpr int kIgnoredRow = -2, kNoPositive = -1;
 
 enum class Variant {
@@ -45,7 +45,7 @@ template <bool Squared, class T, class W>
 WS_DEVICE W solvePositives(const SigmoidFocal& op, const Tile& tile, const char* labels, T* x, RowNote<W>* notes,
                            W gradFactor) {
   W sum = 0;
-  for (int row = threadIdx.x; row < tile.rows; row += kBlock) {
+  for (int row = threadIdx.x; row < tile.rows; row += kThreads) {
     const int32_t label =
         op.checked(Integers::load<int64_t>(labels, op.labels.dtype, row), tile.firstRow + row, FaultKind::SigmoidLabel);
     const W weight = op.weightOf<W>(label);
@@ -109,7 +109,7 @@ WS_DEVICE W solvePack(const SigmoidFocal& op, const Tile& tile, const T* x, int 
 }
 
 template <class T, int N, bool Squared, Variant Kind>
-__global__ void __launch_bounds__(kBlock, sizeof(T) == 8 ? 2 : 5)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 4 : 10)
     sigmoidFocal(SigmoidFocal op, Window<N> window, Tiling tiling, GridTotal total) {
   awaitEarlierKernels();
   using W = Wide<T>;
@@ -123,17 +123,17 @@ __global__ void __launch_bounds__(kBlock, sizeof(T) == 8 ? 2 : 5)
     const auto [firstRow, firstColumn] = tiling.far(first);
     const Tile tile{first, firstRow, size, int(firstColumn), tiling.near(int(firstColumn) + size - 1).quotient + 1};
     T* x = reinterpret_cast<T*>(
-        startStaging(dynamicShared(), op.logits.as<T>() + first, size * sizeof(T), threadIdx.x, kBlock));
+        startStaging(dynamicShared(), op.logits.as<T>() + first, size * sizeof(T), threadIdx.x, kThreads));
     const char* labels =
         startStaging(dynamicShared() + tiling.logitPacks, op.labels.as<char>() + firstRow * tiling.labelBytes,
-                     tile.rows * tiling.labelBytes, threadIdx.x, kBlock);
+                     tile.rows * tiling.labelBytes, threadIdx.x, kThreads);
     finishStaging();
     __syncthreads();
     W tileSum = solvePositives<Squared>(op, tile, labels, x, notes, gradFactor);
     __syncthreads();
 
 #pragma unroll 1
-    for (int at = threadIdx.x * N + int(start - first); at < size; at += kBlock * N) {
+    for (int at = threadIdx.x * N + int(start - first); at < size; at += kThreads * N) {
       const int from = kAligned ? at : max(at, 0), count = kAligned ? N : min(at + N, size) - from;
       const auto [row, column] = tiling.near(tile.firstColumn + from);
       const int split = tiling.near.divisor - column;
@@ -153,7 +153,8 @@ void launchOnPacks(Stream& stream, const SigmoidFocal& op) {
   const Window<N> window(op.grad ? op.grad.as<T>() : op.reduced ? op.logits.as<T>() : nullptr, op.rows * op.classes);
   const int labelBytes = sizeOf(op.labels.dtype);
   const int packs =
-      int(std::min<int64_t>(kTileBytes / sizeof(T), kNoteBytes / sizeof(Note) * op.classes) / (kBlock * N)) * kBlock;
+      int(std::min<int64_t>(kTileBytes / sizeof(T), kNoteBytes / sizeof(Note) * op.classes) / (kThreads * N)) *
+      kThreads;
   const int rows = int((packs * N - 1) / op.classes) + 2;
   const Tiling tiling{packs,
                       stagedPacks(packs * N * sizeof(T)),
@@ -171,7 +172,7 @@ void launchOnPacks(Stream& stream, const SigmoidFocal& op) {
                             ? sigmoidFocal<T, N, kSquared, Variant::General>
                         : aligned ? sigmoidFocal<T, N, kSquared, Variant::Aligned>
                                   : sigmoidFocal<T, N, kSquared, Variant::Ragged>;
-    launch(stream, kernel, {total.blocks, kBlock, sharedBytes}, op, window, tiling, total);
+    launch(stream, kernel, {total.blocks, kThreads, sharedBytes}, op, window, tiling, total);
   });
   if (op.reduced) total.finish(stream, static_cast<const FocalProblem&>(op));
 }

@@ -9,6 +9,8 @@
 namespace warpstep::cuda {
 namespace {
 
+constexpr size_t kMostCallbackStreams = 8;
+
 size_t blockSize(size_t bytes) { return roundUp(std::max<size_t>(bytes, 1), 16); }
 
 class PoolBuffer final : public Buffer {
@@ -50,24 +52,37 @@ Device::Device(int index) : warpstep::Device(index, faultRecordOf(index)) {
   check(cudaMemPoolCreate(&pool_, &pool));
   uint64_t keepEverything = UINT64_MAX;
   check(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &keepEverything));
-  callbacks_ = createStreamHandle();
+
   freeing_ = createStreamHandle();
 }
 
 Device::~Device() {
   ignoringErrors([&] { activate(index()); });
   blas.reset();
-  for (cudaStream_t stream : {callbacks_, freeing_}) {
+  callbacks_.push_back(freeing_);
+  for (cudaStream_t stream : callbacks_) {
     succeeded(cudaStreamSynchronize(stream));
     succeeded(cudaStreamDestroy(stream));
   }
   succeeded(cudaMemPoolDestroy(pool_));
 }
 
-void Device::throwLateError(uint64_t reading) {
+void Device::throwLateError(const LateError& late) {
   const cudaError_t status = cudaStreamQuery(freeing_);
   if (status != cudaErrorNotReady) check(status);
-  warpstep::Device::throwLateError(reading);
+  warpstep::Device::throwLateError(late);
+}
+
+cudaStream_t Device::callbackStream() {
+  for (cudaStream_t stream : callbacks_) {
+    const cudaError_t status = cudaStreamQuery(stream);
+    if (succeeded(status) || status != cudaErrorNotReady) return stream;
+  }
+  if (callbacks_.size() < kMostCallbackStreams) {
+    activate(index());
+    callbacks_.push_back(createStreamHandle());
+  }
+  return callbacks_.back();
 }
 
 size_t Device::reservedBytes() {

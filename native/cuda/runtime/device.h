@@ -22,13 +22,14 @@ class Device final : public warpstep::Device {
   ~Device() override;
 
   const Properties& properties() const { return properties_; }
-  void throwLateError(uint64_t reading) override;
+  void throwLateError(const LateError& late) override;
   size_t reservedBytes() override;
   std::shared_ptr<warpstep::Graph> createGraph(warpstep::Stream& origin) override;
   std::shared_ptr<warpstep::Stream> wrapStream(cudaStream_t handle);
 
   // Streams that only wait on behalf of others, so that no stream of the user's is held up.
-  cudaStream_t callbackStream() const { return callbacks_; }
+  // Callbacks take an idle one if they can, or they would wait for one another.
+  cudaStream_t callbackStream();
   cudaStream_t freeingStream() const { return freeing_; }
 
   // matmul's cuBLAS handle and plans, made on first use.
@@ -42,7 +43,8 @@ class Device final : public warpstep::Device {
   Properties properties_{};
   size_t totalBytes_ = 0;
   cudaMemPool_t pool_ = nullptr;
-  cudaStream_t callbacks_ = nullptr, freeing_ = nullptr;
+  std::vector<cudaStream_t> callbacks_;
+  cudaStream_t freeing_ = nullptr;
 };
 
 }  // namespace warpstep::cuda

@@ -28,8 +28,9 @@ bool Event::done() {
 
 void Event::notify(HostTask task) {
   if (done()) return task();
-  succeeded(cudaStreamWaitEvent(device_.callbackStream(), handle_));
-  addCallback(device_.callbackStream(), std::move(task));
+  const cudaStream_t waiter = device_.callbackStream();
+  succeeded(cudaStreamWaitEvent(waiter, handle_));
+  addCallback(waiter, std::move(task));
 }
 
 double Event::millisecondsSince(warpstep::Event& start) {
