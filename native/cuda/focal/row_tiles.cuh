@@ -46,7 +46,7 @@ WS_DEVICE void storeTile(T* to, const T* tile, int size, int lane) {
 // A Solver has Op, Element, kFault, kBlocksAtOnce, kOneLane, and solve<Plain>(op, row, gradFactor), which the whole
 // warp calls and which returns this lane's part of the loss.
 template <class Solver>
-__global__ void __launch_bounds__(kTileWarps* kWarp, Solver::kBlocksAtOnce)
+__global__ void __launch_bounds__(kTileWarps* kWarp, blocksAtOnce(Solver::kBlocksAtOnce, kTileWarps* kWarp))
     solveRowTiles(typename Solver::Op op, RowTiling tiling, GridTotal total) {
   using T = typename Solver::Element;
   using W = Wide<T>;

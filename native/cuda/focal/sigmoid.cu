@@ -109,7 +109,7 @@ WS_DEVICE W solvePack(const SigmoidFocal& op, const Tile& tile, const T* x, int 
 }
 
 template <class T, int N, bool Squared, Variant Kind>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 4 : 10)
+__global__ void __launch_bounds__(kThreads, blocksAtOnce(sizeof(T) == 8 ? 4 : 10, kThreads))
     sigmoidFocal(SigmoidFocal op, Window<N> window, Tiling tiling, GridTotal total) {
   awaitEarlierKernels();
   using W = Wide<T>;

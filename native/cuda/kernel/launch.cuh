@@ -14,6 +14,15 @@ constexpr int kWarp = 32;
 constexpr int kBlock = 256;
 constexpr int kDefaultSharedBytes = 48 * 1024;
 
+// For __launch_bounds__: as many of `wanted` blocks as a multiprocessor can hold, which on sm_75 is 1024 threads.
+constexpr int blocksAtOnce(int wanted, [[maybe_unused]] int threads) {
+#if __CUDA_ARCH__ == 750
+  return std::min(wanted, 1024 / threads);
+#else
+  return wanted;
+#endif
+}
+
 struct Grid {
   int64_t blocks;
   int threads = kBlock;
