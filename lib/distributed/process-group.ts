@@ -10,7 +10,7 @@ import { Owned } from '../runtime/owned.js';
 import { Stream, streamFor } from '../runtime/stream.js';
 import { type DType, DTYPES, NUMBERS } from '../tensor/dtype.js';
 import { overlaps } from '../tensor/overlap.js';
-import { expectShape } from '../tensor/shape.js';
+import { expectWithinLimits } from '../tensor/shape.js';
 import type { Tensor } from '../tensor/tensor.js';
 
 import { describeList, fuse, reducedAs } from './buckets.js';
@@ -79,7 +79,7 @@ export class ProcessGroup implements AsyncDisposable {
     const operands = this.#operands(op);
     const input = operands.tensor('x', x);
     const { out } = expectOptions(op, options, ['out']);
-    const shape = expectShape(op, "the result's shape", [
+    const shape = expectWithinLimits(op, "the result's shape", [
       this.worldSize * (input.shape.at(0) ?? 1),
       ...input.shape.slice(1),
     ]);

@@ -4,7 +4,7 @@ import { show, unexpected } from '../runtime/errors.js';
 import { atLeastAsWide, FLOATS, INTEGERS, NUMBERS } from '../tensor/dtype.js';
 import { coincide, overlaps } from '../tensor/overlap.js';
 import { broadcast } from '../tensor/reshaping.js';
-import { broadcastShapes, expectShape, sameShape } from '../tensor/shape.js';
+import { broadcastShapes, expectWithinLimits, sameShape } from '../tensor/shape.js';
 import { type Scalar, Tensor } from '../tensor/tensor.js';
 import { denseStrides, optionalSlot, scalarSlot, slot, type View } from '../tensor/view.js';
 import { launch, resultOf } from './launch.js';
@@ -29,7 +29,7 @@ function run(operands: Operands, a: View, b: View | number, options: Out | undef
   const shape = typeof b === 'number' ? a.shape : broadcastShapes(a.shape, b.shape);
   if (!shape) throw unexpected(op, 'the shape of b', `one that broadcasts with ${show(a.shape)}`, (b as View).shape);
   const keepsShape = sameShape(shape, a.shape);
-  if (!keepsShape) expectShape(op, 'the broadcast shape', shape);
+  if (!keepsShape) expectWithinLimits(op, 'the broadcast shape', shape);
   const given = out === undefined ? undefined : operands.written('out', out, atLeastAsWide(a.dtype), shape);
   return launch(operands, (call) => {
     const result = given ?? call.allocate(shape, a.dtype, keepsShape ? denseStrides(a) : undefined);

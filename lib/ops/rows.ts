@@ -3,7 +3,7 @@ import { native } from '../runtime/addon.js';
 import { expectBoolean, expectOptions } from '../runtime/arguments.js';
 import { invalid, unexpected } from '../runtime/errors.js';
 import { atLeastAsWide, FLOATS, INTEGERS } from '../tensor/dtype.js';
-import { expectDim, expectShape, sizeOf } from '../tensor/shape.js';
+import { expectDim, expectWithinLimits, sizeOf } from '../tensor/shape.js';
 import { Tensor } from '../tensor/tensor.js';
 import { slot } from '../tensor/view.js';
 import { launch, resultOf } from './launch.js';
@@ -86,7 +86,7 @@ export function indexSelect(x: Tensor, indices: Tensor, options?: { out?: Tensor
   const picks = operands.tensor('indices', indices, INTEGERS);
   const { out } = expectOptions(op, options, ['out']);
   const row = input.shape.slice(1);
-  const shape = expectShape(op, "the result's shape", [...picks.shape, ...row]);
+  const shape = expectWithinLimits(op, "the result's shape", [...picks.shape, ...row]);
   const given = operands.optionalWritten('out', out, [input.dtype], shape);
   return launch(operands, (call) => {
     const [values, positions] = [call.input(input), call.input(picks)];

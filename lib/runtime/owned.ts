@@ -5,18 +5,40 @@ const forgotten = new FinalizationRegistry<Handle>((id) => {
   native.releaseCollected(id);
 });
 
+// Registering costs as much as an allocation, and finalizers never run inside synchronous code anyway. So an object is
+// registered only if it outlives the code that made it.
+const young: Owned<Handle>[] = [];
+let registrationIsDue = false;
+const REGISTERED = -1;
+
 /** A native object, released explicitly or else when this is garbage collected. */
 export class Owned<Id extends Handle> {
   released = false;
+  #placeAmongYoung = young.push(this) - 1;
 
   constructor(readonly id: Id) {
-    forgotten.register(this, id, this);
+    if (registrationIsDue) return;
+    registrationIsDue = true;
+    queueMicrotask(() => {
+      registrationIsDue = false;
+      for (const survivor of young.splice(0)) {
+        survivor.#placeAmongYoung = REGISTERED;
+        forgotten.register(survivor, survivor.id, survivor);
+      }
+    });
   }
 
   dispose(): void {
     if (this.released) return;
     this.released = true;
-    forgotten.unregister(this);
+    if (this.#placeAmongYoung === REGISTERED) {
+      forgotten.unregister(this);
+    } else {
+      const last = young[young.length - 1];
+      last.#placeAmongYoung = this.#placeAmongYoung;
+      young[last.#placeAmongYoung] = last;
+      young.pop();
+    }
     native.release(this.id);
   }
 }

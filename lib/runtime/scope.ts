@@ -20,8 +20,9 @@ export function collecting<T>(made: Resource[] | undefined, fn: () => T): T {
 }
 
 function gatherReachable(result: unknown, candidates: readonly Resource[]): Set<unknown> {
-  const leaves = new Set<unknown>(candidates);
   const reached = new Set<unknown>([result]);
+  if (candidates.includes(result as Resource)) return reached;
+  const leaves = new Set<unknown>(candidates);
   for (const value of reached) {
     if (typeof value !== 'object' || value === null || leaves.has(value) || ArrayBuffer.isView(value)) continue;
     const children: Iterable<unknown> =

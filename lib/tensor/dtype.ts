@@ -43,8 +43,14 @@ export function wideOf(dtype: DType): DType {
   return dtype === 'float64' ? dtype : 'float32';
 }
 
+const AT_LEAST_AS_WIDE = new Map(NUMBERS.map((dtype) => [dtype, findAtLeastAsWide(dtype)]));
+
 /** The dtype itself, and those of its kind that hold all its values. */
 export function atLeastAsWide(dtype: DType): readonly DType[] {
+  return AT_LEAST_AS_WIDE.get(dtype) ?? [dtype];
+}
+
+function findAtLeastAsWide(dtype: DType): readonly DType[] {
   const kind = FLOATS.includes(dtype) ? FLOATS : INTEGERS;
   return kind.filter((other) => other === dtype || BYTES[other] > BYTES[dtype]);
 }

@@ -66,7 +66,12 @@ export function permute(view: View, dims: readonly number[]): View {
 export function transpose(view: View, dim0: number, dim1: number): View {
   const a = expectDim('transpose', 'dim0', dim0, view.shape.length);
   const b = expectDim('transpose', 'dim1', dim1, view.shape.length);
-  const swap = (values: Shape) => values.with(a, values[b]).with(b, values[a]);
+  const swap = (values: Shape) => {
+    const swapped = values.slice();
+    swapped[a] = values[b];
+    swapped[b] = values[a];
+    return swapped;
+  };
   return restride(view, swap(view.shape), swap(view.strides));
 }
 

@@ -32,14 +32,20 @@ export function isCountable(shape: Shape): boolean {
   return bound <= Number.MAX_SAFE_INTEGER;
 }
 
+/** For a shape made of others' extents. */
+export function expectWithinLimits(op: string, name: string, shape: Shape): Shape {
+  if (shape.length > MAX_RANK) throw unexpected(op, name, `of up to ${MAX_RANK} dims`, shape);
+  if (!isCountable(shape)) throw unexpected(op, name, 'of fewer than 2^53 elements', shape);
+  return shape;
+}
+
 /** Returns a copy, which the caller can no longer change. */
 export function expectShape(op: string, name: string, shape: unknown, lowest = 0): Shape {
   const copy: unknown[] | undefined = Array.isArray(shape) && shape.length <= MAX_RANK ? Array.from(shape) : undefined;
   if (!copy?.every((extent) => Number.isSafeInteger(extent) && (extent as number) >= lowest)) {
     throw unexpected(op, name, `an array of up to ${MAX_RANK} integers of at least ${lowest}`, shape);
   }
-  if (!isCountable(copy as Shape)) throw unexpected(op, name, 'of fewer than 2^53 elements', shape);
-  return copy as Shape;
+  return expectWithinLimits(op, name, copy as Shape);
 }
 
 /** A negative dim counts from the end. */

@@ -139,9 +139,18 @@ export class SyncBatchNorm implements Disposable {
       const input = call.input(layout.view, layout.strides);
       const output = call.allocate(input.shape, input.dtype, layout.strides);
       const statistics = layout.table(call, STATISTICS_ROWS);
-      const tables = [call.input(weight), call.input(bias), mean, variance, batches];
-      const normalizer = () =>
-        [...tables.map(optionalSlot), this.#eps, this.#momentum, slot(statistics)] as NormalizerArguments;
+      const gain = call.input(weight);
+      const shift = call.input(bias);
+      const normalizer = (): NormalizerArguments => [
+        optionalSlot(gain),
+        optionalSlot(shift),
+        optionalSlot(mean),
+        optionalSlot(variance),
+        optionalSlot(batches),
+        this.#eps,
+        this.#momentum,
+        slot(statistics),
+      ];
       if (training && !this.#communicator) {
         native.batchNormForwardAlone(...layout.on(call), slot(input), slot(output), this.#relu, ...normalizer());
       } else {
