@@ -137,9 +137,14 @@ WS_EXPORT(transfer) {
   // Each buffer is noted on its own device's stream, which is ordered after the copy.
   toStream.use(*to.buffer);
   fromStream.use(*from.buffer);
-  carrier.wait(*other.record());
+  // In a run of copies, waiting each time would send every one of them through two host threads.
+  auto* host = dynamic_cast<cpu::Stream*>(&other);
+  if (!host || !host->onlyFollows(carrier)) carrier.wait(*other.record());
   carrier.transfer(*to.buffer, to.dense.data, *from.buffer, from.dense.data, count * sizeOf(to.dense.dtype));
-  other.wait(*carrier.record());
+  if (host)
+    host->follow(carrier);
+  else
+    other.wait(*carrier.record());
 #endif
 }
 

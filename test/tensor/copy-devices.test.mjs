@@ -83,3 +83,16 @@ gpuTest('only copy takes tensors on two devices', (t, gpu) => {
   assertInvalid(t, () => ws.relu(there, { out: here }), /relu: expected the device of out/);
   assertInvalid(t, () => ws.zeros([1], { device: gpu, pinned: true }), /pinned tensor to be 'cpu'/);
 });
+
+gpuTest('in a run of uploads, one that follows new work on the CPU waits for it', async (t, device) => {
+  const staged = ws.full([1], 1, { pinned: true });
+  const targets = [0, 1, 2, 3].map(() => ws.zeros([1], { device }));
+  targets[0].copyFrom(staged);
+  targets[1].copyFrom(staged);
+  keepBusy('cpu').dispose();
+  staged.fill(2);
+  targets[2].copyFrom(staged);
+  targets[3].copyFrom(staged);
+  staged.fill(3);
+  t.deepEqual(await Promise.all(targets.map((target) => target.item())), [1, 1, 2, 2]);
+});

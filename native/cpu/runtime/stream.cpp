@@ -31,16 +31,26 @@ Stream::Stream(Device& device)
 
 Stream::Stream(Device& device, Graph& graph) : warpstep::Stream(device, &graph), cpu_(device) {}
 
+void Stream::push(HostTask task) {
+  leader_.reset();
+  worker_->push(std::move(task));
+}
+
+void Stream::follow(warpstep::Stream& leader) {
+  wait(*leader.record());
+  leader_ = share(leader);
+}
+
 void Stream::enqueue(HostTask work) {
   if (capturing()) return static_cast<Graph*>(capturing())->append(std::move(work));
-  worker_->push([&cpu = cpu_, work = std::move(work)] {
+  push([&cpu = cpu_, work = std::move(work)] {
     if (!cpu.isCancelled()) work();
   });
 }
 
 void Stream::runOnHost(HostTask task) {
   require(!capturing(), "host work cannot be captured");
-  worker_->push(std::move(task));
+  push(std::move(task));
 }
 
 void Stream::upload(void* destination, const void* host, size_t bytes) {
@@ -75,7 +85,7 @@ void Stream::waitForEvent(Event& event) {
   if (capturing() || event.done()) return;
   auto passed = std::make_shared<Latch>();
   event.notify([passed] { passed->open(); });
-  worker_->push([passed] { passed->wait(); });
+  push([passed] { passed->wait(); });
 }
 
 void Stream::releaseQueue() {
