@@ -33,7 +33,7 @@ export TSAN_OPTIONS=$common:exitcode=0:suppressions="'$PWD/scripts/thread-saniti
 # Node is not built with the sanitizer, whose runtime has to be loaded first. Child processes inherit it, and a shell
 # crashes under ThreadSanitizer unless libstdc++ is loaded too.
 status=0
-LD_PRELOAD="$(g++ -print-file-name=$runtime) libstdc++.so.6" node node_modules/.bin/ava "$@" || status=$?
+LD_PRELOAD="$(g++ -print-file-name=$runtime) libstdc++.so.6" node node_modules/.bin/ava --timeout 20m "$@" || status=$?
 
 if grep -rlE 'ERROR: |WARNING: ThreadSanitizer|runtime error: ' "$reports" | xargs -rd '\n' cat | grep ''; then
   echo "The sanitizer's reports are above, and in $reports" >&2

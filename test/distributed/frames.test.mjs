@@ -7,6 +7,8 @@ import { PATIENCE_MS } from '../helpers/ranks-process.mjs';
 import { frame, hello, LARGEST_PAYLOAD, mutate, TYPES, visit } from '../helpers/ranks-wire.mjs';
 
 const ROUNDS = 60;
+// The hash that a rank reports after its first collective.
+const FIRST_HISTORY = Buffer.from('6238072747940578789');
 // A Failure frame carries a code of its own.
 const ANY_FAILURE = [
   'ERR_PEER_LOST',
@@ -24,9 +26,9 @@ function framesOf(rank) {
     frame({ type: TYPES.roster, payload: Buffer.of(1, 1) }),
     agreement(0, 'initProcessGroup on the CPU'),
     agreement(1, 'allReduce (sum) of float32 []'),
-    frame({ type: TYPES.progress, rank, a: 1 }),
+    frame({ type: TYPES.progress, rank, a: 1, payload: FIRST_HISTORY }),
     frame({ type: TYPES.part, rank, a: 1, payload: Buffer.from(Float32Array.of(rank + 1).buffer) }),
-    frame({ type: TYPES.progress, rank, a: 1, b: 1 }),
+    frame({ type: TYPES.progress, rank, a: 1, b: 1, payload: FIRST_HISTORY }),
     agreement(2, 'barrier'),
   ];
 }

@@ -1,9 +1,10 @@
 // Runs a script from test/fixtures in a process of its own, for whatever could crash, hang or end the process.
 import { execFile } from 'node:child_process';
 import { fileURLToPath } from 'node:url';
+import { PATIENCE_MS } from './patience.mjs';
 
 /** Resolves to { code, signal, stdout, stderr } however the process ends; one that hangs is killed. */
-export function runFixture(name, args = [], { env = {}, nodeOptions = [], timeoutMs = 120_000 } = {}) {
+export function runFixture(name, args = [], { env = {}, nodeOptions = [], timeoutMs = PATIENCE_MS } = {}) {
   const script = fileURLToPath(new URL(`../fixtures/${name}`, import.meta.url));
   const options = { env: { ...process.env, ...env }, timeout: timeoutMs, killSignal: 'SIGKILL' };
   return new Promise((resolve) => {

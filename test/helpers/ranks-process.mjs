@@ -4,9 +4,9 @@ import { randomInt } from 'node:crypto';
 import { once } from 'node:events';
 import { createServer } from 'node:net';
 import { fileURLToPath } from 'node:url';
+import { PATIENCE_MS } from './patience.mjs';
 
-/** Far beyond what any step needs: it only keeps a hang from lasting. */
-export const PATIENCE_MS = 100_000;
+export { PATIENCE_MS };
 
 export const fixturePath = (name) => fileURLToPath(new URL(`../fixtures/distributed/${name}`, import.meta.url));
 
