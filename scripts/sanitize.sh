@@ -28,7 +28,8 @@ common="log_path='$reports/report':allocator_may_return_null=1:handle_segv=0"
 # A small quarantine keeps freed memory from looking like a leak to the tests that watch resident memory.
 export ASAN_OPTIONS=$common:detect_leaks=0:quarantine_size_mb=4
 export UBSAN_OPTIONS=$common:print_stacktrace=1
-export TSAN_OPTIONS=$common:exitcode=0:suppressions="'$PWD/scripts/thread-sanitizer.supp'"
+# process.exit() ends a process without joining its threads, which is no leak.
+export TSAN_OPTIONS=$common:exitcode=0:report_thread_leaks=0:suppressions="'$PWD/scripts/thread-sanitizer.supp'"
 
 # Node is not built with the sanitizer, whose runtime has to be loaded first. Child processes inherit it, and a shell
 # crashes under ThreadSanitizer unless libstdc++ is loaded too.
