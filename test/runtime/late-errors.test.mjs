@@ -1,6 +1,8 @@
 // Faults found on the device. An index out of range stands for them all.
+import { mock } from 'node:test';
 import * as ws from 'warpstep';
-import { assertRejects } from '../helpers/assertions.mjs';
+import { native } from '../../dist/runtime/addon.js';
+import { assertRejects, assertThrows } from '../helpers/assertions.mjs';
 import { deviceTest, gpuTest } from '../helpers/devices.mjs';
 import { checkpointPath } from '../helpers/files.mjs';
 import { keepBusy } from '../helpers/work.mjs';
@@ -72,6 +74,19 @@ deviceTest("a replay's fault does not fail a read or a save that was queued befo
   graph.replay();
   await t.notThrowsAsync(Promise.all(earlier));
   await assertFault(t, ws.synchronize(device));
+});
+
+deviceTest('a call that fails between two reads leaves no rejection unhandled', async (t, device) => {
+  const optimizer = new ws.FusedAdam([{ value: ws.zeros([1], { device }), grad: ws.zeros([1], { device }) }]);
+  const { mock: downloads } = mock.method(native, 'download');
+  t.teardown(() => downloads.restore());
+  downloads.mockImplementationOnce(() => {
+    throw new ws.WarpstepError('ERR_OUT_OF_MEMORY', 'no room for the second read');
+  }, 1);
+  queueFault(device);
+  assertThrows(t, () => optimizer.stats(), 'ERR_OUT_OF_MEMORY');
+  await assertFault(t, downloads.calls[0].result);
+  t.like(await optimizer.stats(), { steps: 0 });
 });
 
 gpuTest('a fault belongs to its device', async (t, gpu) => {

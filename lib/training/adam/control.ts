@@ -2,6 +2,7 @@
 import { expectNumber, NON_NEGATIVE, type Range } from '../../runtime/arguments.js';
 import { outsideCapture, refuseInCapture, WOULD_FREEZE } from '../../runtime/capture.js';
 import type { Resources } from '../../runtime/owned.js';
+import { startAll } from '../../runtime/promises.js';
 import { fill } from '../../tensor/copy.js';
 import { BYTES, type DType } from '../../tensor/dtype.js';
 import { read, upload } from '../../tensor/host-transfer.js';
@@ -103,10 +104,11 @@ export class Control {
   }
 
   stats(): Promise<OptimizerStats> {
-    const reads = [this.counters, this.lossScale].map(
+    const reads = startAll(
+      [this.counters, this.lossScale],
       (view) => read('stats', view, 'float64') as Promise<Float64Array>,
     );
-    return Promise.all(reads).then(([counters, [lossScale]]) => {
+    return reads.then(([counters, [lossScale]]) => {
       const [steps, skippedSteps] = counters;
       return {
         steps,

@@ -7,6 +7,7 @@ import { refuseInCapture, WOULD_WAIT } from '../../runtime/capture.js';
 import { CPU, type Place } from '../../runtime/device.js';
 import { show, unexpected } from '../../runtime/errors.js';
 import { Owned, Resources } from '../../runtime/owned.js';
+import { startAll } from '../../runtime/promises.js';
 import { streamFor } from '../../runtime/stream.js';
 import { copy } from '../../tensor/copy.js';
 import { BYTES } from '../../tensor/dtype.js';
@@ -90,7 +91,7 @@ async function writeContents(descriptor: number, path: string, header: Buffer, v
     });
     temporaries.dispose();
     const places = new Set([CPU, ...views.map((view) => view.storage.place)]);
-    await Promise.all([...places].map((place) => native.synchronizeStream(streamFor(OP, place))));
+    await startAll(places, (place) => native.synchronizeStream(streamFor(OP, place)));
     const errno = -native.fileError(file.id);
     if (errno === 0) return;
     const [code, reason] = getSystemErrorMap().get(errno) ?? ['UNKNOWN', `error ${-errno}`];
