@@ -13,8 +13,6 @@ case ${1-} in
 esac
 export WARPSTEP_SANITIZE=$1 WARPSTEP_PREBUILD=$PWD/.cache/sanitize-$1 WARPSTEP_DEVICE=cpu
 shift
-# That fuzzer uses one buffer on streams that it never orders, so its races are its own.
-[[ $WARPSTEP_SANITIZE == thread ]] && set -- --match '!the raw binding survives*' "$@"
 
 node scripts/setup.mjs
 WARPSTEP_CUDA=OFF CXX=g++ node dist/cli/main.js build --out "$WARPSTEP_PREBUILD"

@@ -16,8 +16,8 @@ export class World {
   constructor(size, device) {
     this.size = size;
     this.device = device;
-    /** For tests that wait it out. Ranks on a shared GPU take turns, and so need longer to stay in step. */
-    this.shortTimeoutMs = device === 'cpu' ? 2000 : 5000;
+    /** For tests that wait it out. On a shared GPU or under a sanitizer, ranks need longer to stay in step. */
+    this.shortTimeoutMs = device === 'cpu' && !process.env.WARPSTEP_SANITIZE ? 2000 : 5000;
   }
 
   /** Starts a process for each rank that has none. */

@@ -4,9 +4,11 @@ import { deviceTest } from '../helpers/devices.mjs';
 import { runsFactor, seed } from '../helpers/properties.mjs';
 
 const ROUNDS = Math.ceil(100 * runsFactor);
+// Spoiled calls read memory that nothing has written. Filled with one byte, it cannot change what a seed does.
+const env = { GLIBC_TUNABLES: 'glibc.malloc.perturb=165:glibc.malloc.tcache_count=0' };
 
 async function fuzz(t, fixture, device) {
-  const result = await fixtureResult(t, `runtime/${fixture}`, [device, seed, ROUNDS]);
+  const result = await fixtureResult(t, `runtime/${fixture}`, [device, seed, ROUNDS], { env });
   t.deepEqual(result.foreignErrors, {});
   t.true(result.stillWorks);
   t.true(result.refused > ROUNDS && result.accepted > ROUNDS, 'some spoiled calls are refused and some get through');
