@@ -4,7 +4,8 @@ import { delimiter, join } from 'node:path';
 import test from 'ava';
 import { cpuTest, deviceTest } from '../helpers/devices.mjs';
 import { launch, launchOn, Program } from '../helpers/ranks-launcher.mjs';
-import { fixturePath, freePort, holdPort, PATIENCE_MS } from '../helpers/ranks-process.mjs';
+import { PATIENCE_MS } from '../helpers/patience.mjs';
+import { fixturePath, freePort, holdPort } from '../helpers/ranks-process.mjs';
 
 const REPORT = fixturePath('report.mjs');
 const ON_CPU = { WARPSTEP_DEVICE: 'cpu', WARPSTEP_TIMEOUT_MS: String(PATIENCE_MS / 2) };

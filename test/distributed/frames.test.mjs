@@ -3,7 +3,7 @@ import { once } from 'node:events';
 import { createServer } from 'node:net';
 import { Random } from '../helpers/random.mjs';
 import { assertRanksFail, rankTests } from '../helpers/ranks.mjs';
-import { PATIENCE_MS } from '../helpers/ranks-process.mjs';
+import { PATIENCE_MS } from '../helpers/patience.mjs';
 import { frame, hello, LARGEST_PAYLOAD, mutate, TYPES, visit } from '../helpers/ranks-wire.mjs';
 
 const ROUNDS = 60;

@@ -3,7 +3,8 @@ import { execFileSync, spawnSync } from 'node:child_process';
 import { randomUUID } from 'node:crypto';
 import test from 'ava';
 import { LAUNCHER, Program } from '../helpers/ranks-launcher.mjs';
-import { fixturePath, PATIENCE_MS } from '../helpers/ranks-process.mjs';
+import { PATIENCE_MS } from '../helpers/patience.mjs';
+import { fixturePath } from '../helpers/ranks-process.mjs';
 
 const NAMES = [0, 1].map((node) => `warpstep-${process.pid}-${node}`);
 // Reserved for documentation, and reachable only inside the namespaces.

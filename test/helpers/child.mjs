@@ -4,9 +4,9 @@ import { fileURLToPath } from 'node:url';
 import { PATIENCE_MS } from './patience.mjs';
 
 /** Resolves to { code, signal, stdout, stderr } however the process ends; one that hangs is killed. */
-export function runFixture(name, args = [], { env = {}, nodeOptions = [], timeoutMs = PATIENCE_MS } = {}) {
+export function runFixture(name, args = [], { env = {}, nodeOptions = [] } = {}) {
   const script = fileURLToPath(new URL(`../fixtures/${name}`, import.meta.url));
-  const options = { env: { ...process.env, ...env }, timeout: timeoutMs, killSignal: 'SIGKILL' };
+  const options = { env: { ...process.env, ...env }, timeout: PATIENCE_MS, killSignal: 'SIGKILL' };
   return new Promise((resolve) => {
     const child = execFile(
       process.execPath,

@@ -6,7 +6,8 @@ import { createRequire } from 'node:module';
 import { dirname, join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
-import { cleanEnvironment, PATIENCE_MS, withinPatience } from './ranks-process.mjs';
+import { PATIENCE_MS } from './patience.mjs';
+import { cleanEnvironment, withinPatience } from './ranks-process.mjs';
 
 const packageRoot = dirname(createRequire(import.meta.url).resolve('warpstep/package.json'));
 

@@ -6,8 +6,6 @@ import { createServer } from 'node:net';
 import { fileURLToPath } from 'node:url';
 import { PATIENCE_MS } from './patience.mjs';
 
-export { PATIENCE_MS };
-
 export const fixturePath = (name) => fileURLToPath(new URL(`../fixtures/distributed/${name}`, import.meta.url));
 
 export function withinPatience(promise, describe) {

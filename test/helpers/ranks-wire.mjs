@@ -3,7 +3,8 @@ import { createHash } from 'node:crypto';
 import { once } from 'node:events';
 import { connect } from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { PATIENCE_MS, withinPatience } from './ranks-process.mjs';
+import { PATIENCE_MS } from './patience.mjs';
+import { withinPatience } from './ranks-process.mjs';
 
 export const TYPES = { hello: 1, roster: 2, part: 3, failure: 4, progress: 5, left: 6, ping: 7 };
 export const HEADER_BYTES = 32;

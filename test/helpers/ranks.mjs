@@ -5,7 +5,8 @@ import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import test from 'ava';
 import { cpuTest, gpuTest } from './devices.mjs';
-import { freePort, PATIENCE_MS, RankProcess } from './ranks-process.mjs';
+import { PATIENCE_MS } from './patience.mjs';
+import { freePort, RankProcess } from './ranks-process.mjs';
 
 export const ALL_SIZES = { cpu: [2, 3, 4], gpu: [2, 3] };
 
