@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <cstdlib>
 #include <string>
 #include <vector>
 
@@ -12,18 +13,28 @@ namespace warpstep {
 // A shared library that is loaded on first use and stays loaded.
 class Library {
  public:
-  // Opens the path in the environment variable if it is set, or else the first of `names` that loads.
-  Library(const std::string& title, const char* variable, std::vector<std::string> names, const std::string& remedy)
+  // A path that the user may have chosen, and the name of the setting that chooses it.
+  struct Choice {
+    std::string setting, path;
+  };
+
+  static Choice fromEnvironment(const char* variable) {
+    const char* path = std::getenv(variable);
+    return {variable, path ? path : ""};
+  }
+
+  // Opens the chosen path if there is one, or else the first of `names` that loads.
+  Library(const std::string& title, const Choice& choice, std::vector<std::string> names, const std::string& remedy)
       : title_(title) {
-    if (const char* path = std::getenv(variable); path && *path) names = {path};
+    if (!choice.path.empty()) names = {choice.path};
     std::string tried;
     for (const auto& name : names) {
       handle_ = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
       if (handle_) return;
       tried += std::string("\n  ") + dlerror();
     }
-    throw Error("ERR_DEVICE_UNAVAILABLE",
-                title + " could not be loaded. " + remedy + ", or set " + variable + " to its path. Tried:" + tried);
+    throw Error("ERR_DEVICE_UNAVAILABLE", title + " could not be loaded. " + remedy + ", or set " + choice.setting +
+                                              " to its path. Tried:" + tried);
   }
 
   template <class Function>

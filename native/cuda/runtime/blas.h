@@ -68,7 +68,7 @@ struct Blas {
       if (driver == 0 || driver >= 13000) names.push_back(folder + "libcublasLt.so.13");
       names.push_back(folder + "libcublasLt.so.12");
     }
-    const Library library("cuBLAS, which matmul needs on a GPU,", "WARPSTEP_CUBLAS", names,
+    const Library library("cuBLAS, which matmul needs on a GPU,", Library::fromEnvironment("WARPSTEP_CUBLAS"), names,
                           "Install libcublas 12 or 13 (NVIDIA's libcublas-12-9 package, or conda-forge's libcublas)");
     library.bind(getVersion, "cublasLtGetVersion");
     library.bind(statusName, "cublasLtGetStatusName");

@@ -43,10 +43,10 @@ struct Nccl {
 
   // The first call that succeeds decides which library the process uses.
   static const Nccl& load(const std::string& path) {
-    static const Nccl loaded(Library("NCCL, which groups of GPUs need,",
-                                     path.empty() ? "WARPSTEP_NCCL" : "the ncclPath option",
-                                     {path.empty() ? "libnccl.so.2" : path},
-                                     "Install NCCL 2.18 or newer (NVIDIA's libnccl2 package, or conda-forge's nccl)"));
+    static const Nccl loaded(
+        Library("NCCL, which groups of GPUs need,",
+                path.empty() ? Library::fromEnvironment("WARPSTEP_NCCL") : Library::Choice{"the ncclPath option", path},
+                {"libnccl.so.2"}, "Install NCCL 2.18 or newer (NVIDIA's libnccl2 package, or conda-forge's nccl)"));
     return loaded;
   }
 
