@@ -114,24 +114,14 @@ __global__ void __launch_bounds__(kBlock, 2) applyToColumns(Pass pass, ColumnMat
   for (int j = 0; j < N; ++j) own[j] = bitCast<Channel>(shared[j][threadIdx.x % kWarp]);
 
   const auto strip = matrix.strip(column);
-  for (int64_t base = top + threadIdx.x / kWarp; base < bottom; base += kRowsAtOnce * kUnroll) {
-    decltype(pass.template load<Aligned>(0, 0)) packs[kUnroll];
-    int counts[kUnroll];
+  const auto write = [&](const auto& packs, int64_t index, int count) {
+    typename Pass::W results[N];
 #pragma unroll
-    for (int i = 0; i < kUnroll; ++i) {
-      const int64_t row = base + i * kRowsAtOnce;
-      packs[i] =
-          pass.template load<Aligned>(row * matrix.width + column, counts[i] = strip.template count<Aligned>(row));
-    }
-#pragma unroll
-    for (int i = 0; i < kUnroll; ++i) {
-      typename Pass::W results[N];
-#pragma unroll
-      for (int j = 0; j < N; ++j) results[j] = pass.result(own[j], packs[i], j);
-      Pack<typename Pass::Out, N>::of(results).template store<Aligned>(
-          pass.out() + (base + i * kRowsAtOnce) * matrix.width + column, counts[i]);
-    }
-  }
+    for (int j = 0; j < N; ++j) results[j] = pass.result(own[j], packs, j);
+    Pack<typename Pass::Out, N>::of(results).template store<Aligned>(pass.out() + index, count);
+  };
+  for (int64_t base = top + threadIdx.x / kWarp; base < bottom; base += kRowsAtOnce * kUnroll)
+    strip.template visitRows<Aligned, kUnroll>(pass, base, kRowsAtOnce, write);
 }
 
 // An empty tensor still gets a block, for `once`.

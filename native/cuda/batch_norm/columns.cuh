@@ -38,7 +38,7 @@ struct ColumnMatrix {
 
   // The pack of columns from `column` on.
   struct Strip {
-    int64_t fullRows;
+    int64_t column, rowLength, fullRows;
     int width, lastWidth;
 
     // How many of its elements exist in a row. Aligned says that it is all or none.
@@ -46,11 +46,26 @@ struct ColumnMatrix {
     WS_DEVICE int count(int64_t row) const {
       return row < fullRows ? (Aligned ? N : width) : !Aligned && row == fullRows ? lastWidth : 0;
     }
+    WS_DEVICE int64_t indexIn(int64_t row) const { return row * rowLength + column; }
+
+    // Calls visit(packs, index, count) for `Rows` rows, `stride` apart, after starting the loads of them all.
+    template <bool Aligned, int Rows, class Source, class Visit>
+    WS_DEVICE void visitRows(const Source& source, int64_t top, int64_t stride, Visit visit) const {
+      decltype(source.template load<Aligned>(0, 0)) packs[Rows];
+      int counts[Rows];
+#pragma unroll
+      for (int i = 0; i < Rows; ++i) {
+        const int64_t row = top + i * stride;
+        packs[i] = source.template load<Aligned>(indexIn(row), counts[i] = count<Aligned>(row));
+      }
+#pragma unroll
+      for (int i = 0; i < Rows; ++i) visit(packs[i], indexIn(top + i * stride), counts[i]);
+    }
   };
   WS_DEVICE Strip strip(int64_t column) const {
     const auto within = [&](int64_t length) { return int(std::clamp<int64_t>(length - column, 0, N)); };
     const int full = within(width), last = within(size - (rows - 1) * width);
-    return {full == 0 ? 0 : last == full ? rows : rows - 1, full, last == full ? 0 : last};
+    return {column, width, full == 0 ? 0 : last == full ? rows : rows - 1, full, last == full ? 0 : last};
   }
 };
 

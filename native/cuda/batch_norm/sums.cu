@@ -138,24 +138,15 @@ __global__ void __launch_bounds__(kBlock, 2)
   const int present = strip.template count<Aligned>(firstRow);
 #pragma unroll
   for (int j = 0; j < N; ++j)
-    bases[j] = terms.basis(matrix.channelOf(column + j), j < present ? firstRow * matrix.width + column + j : 0);
-  for (int64_t base = firstRow; base < matrix.rows; base += rowStride * kUnroll) {
-    decltype(terms.template load<Aligned>(0, 0)) packs[kUnroll];
-    int counts[kUnroll];
+    bases[j] = terms.basis(matrix.channelOf(column + j), j < present ? strip.indexIn(firstRow) + j : 0);
+  const auto add = [&](const auto& packs, int64_t, int count) {
 #pragma unroll
-    for (int i = 0; i < kUnroll; ++i) {
-      const int64_t row = base + i * rowStride;
-      packs[i] =
-          terms.template load<Aligned>(row * matrix.width + column, counts[i] = strip.template count<Aligned>(row));
+    for (int j = 0; j < N; ++j) {
+      if ((Aligned ? 0 : j) < count) terms.add(tallies[j], bases[j], packs, j);
     }
-#pragma unroll
-    for (int i = 0; i < kUnroll; ++i) {
-#pragma unroll
-      for (int j = 0; j < N; ++j) {
-        if ((Aligned ? 0 : j) < counts[i]) terms.add(tallies[j], bases[j], packs[i], j);
-      }
-    }
-  }
+  };
+  for (int64_t base = firstRow; base < matrix.rows; base += rowStride * kUnroll)
+    strip.template visitRows<Aligned, kUnroll>(terms, base, rowStride, add);
 #pragma unroll
   for (int j = 0; j < N; ++j) {
     shared[0][level][j][lane] = tallies[j].first;
