@@ -57,3 +57,14 @@ namespaceTest('without a token, no rank listens or connects beyond loopback', as
     t.regex(rank.stderr, /not loopback.*WARPSTEP_TOKEN/);
   }
 });
+
+namespaceTest('a rank that waits for rank 0 does not connect to itself', async (t) => {
+  const PORT = 40000;
+  const setOutgoingPorts = (range) =>
+    ip('netns', 'exec', NAMES[1], 'sysctl', '--write', `net.ipv4.ip_local_port_range=${range}`);
+  setOutgoingPorts(`${PORT} ${PORT}`);
+  t.teardown(() => setOutgoingPorts('32768 60999'));
+  const env = { RANK: '1', WORLD_SIZE: '2', MASTER_PORT: String(PORT), WARPSTEP_TIMEOUT_MS: '500' };
+  const rank = await startIn(t, 1, [process.execPath, REPORT], env).assertExit(t, 1);
+  t.regex(rank.stderr, new RegExp(`rank 0.*initProcessGroup on 127.0.0.1 port ${PORT}`));
+});

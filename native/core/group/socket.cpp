@@ -37,17 +37,20 @@ void enable(const Socket& socket, int level, int option) {
 
 bool isTransient(int error) { return error == EAGAIN || error == EINTR; }
 
-}  // namespace
-
-Endpoint Socket::localEndpoint() const {
+Endpoint endpointOf(int descriptor, decltype(getsockname) query) {
   sockaddr_storage address{};
   socklen_t length = sizeof address;
   char host[NI_MAXHOST] = "", port[NI_MAXSERV] = "0";
-  getsockname(descriptor_, reinterpret_cast<sockaddr*>(&address), &length);
+  query(descriptor, reinterpret_cast<sockaddr*>(&address), &length);
   getnameinfo(reinterpret_cast<sockaddr*>(&address), length, host, sizeof host, port, sizeof port,
               NI_NUMERICHOST | NI_NUMERICSERV);
   return {host, std::stoi(port)};
 }
+
+}  // namespace
+
+Endpoint Socket::localEndpoint() const { return endpointOf(descriptor_, getsockname); }
+Endpoint Socket::peerEndpoint() const { return endpointOf(descriptor_, getpeername); }
 
 Connection::Connection(int descriptor) : Socket(descriptor) { enable(*this, IPPROTO_TCP, TCP_NODELAY); }
 
@@ -125,7 +128,12 @@ std::unique_ptr<Connection> tryConnect(const Endpoint& endpoint) {
     return nullptr;
   pollfd writable{connection->descriptor(), POLLOUT, 0};
   if (poll(&writable, 1, kConnectWaitMs) != 1 || writable.revents != POLLOUT) return nullptr;
-  return connection;
+  // While nobody listens on a local port, the system may pick that very port for our end, which then talks to itself.
+  if (connection->localEndpoint().text() != connection->peerEndpoint().text()) return connection;
+  // A reset frees the port at once for rank 0.
+  const linger reset{1, 0};
+  setsockopt(connection->descriptor(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+  return nullptr;
 }
 
 }  // namespace warpstep::group

@@ -27,6 +27,7 @@ class Socket {
 
   int descriptor() const { return descriptor_; }
   Endpoint localEndpoint() const;
+  Endpoint peerEndpoint() const;
 
  private:
   int descriptor_;
