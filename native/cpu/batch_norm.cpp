@@ -1,6 +1,7 @@
 #include "core/ops/batch_norm.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "core/parallel.h"
 
@@ -41,19 +42,28 @@ struct Summing {
 
 }  // namespace
 
+// Sums about a pivot cancel when that is far from the mean, so a first pass finds the mean for the second.
 void BatchNormMoments::runOnCpu() const {
   dispatch(Floats{}, x.dtype, [&](auto tag) {
     const auto value = [&](int64_t index) { return convert<double>(x.as<WS_TYPE(tag)>()[index]); };
-    forEachChannel(
-        shape, [&](int64_t channel) { return Summing<double>{shape.outer > 0 ? value(channel * shape.inner) : 0}; },
-        [&](auto& state, int64_t index) {
-          const double distance = value(index) - state.basis;
-          state.sums = state.sums + ChannelSums{distance, distance * distance};
-        },
-        [&](int64_t channel, const auto& state) {
-          const auto moments = Moments::from(state.sums, state.basis, double(shape.perChannel()));
-          std::visit([&](const auto& finish) { finish(channel, moments); }, step);
-        });
+    const auto measure = [&](auto pivotOf, auto finish) {
+      forEachChannel(
+          shape, [&](int64_t channel) { return Summing<double>{usablePivot(pivotOf(channel))}; },
+          [&](auto& state, int64_t index) {
+            const double distance = value(index) - state.basis;
+            state.sums = state.sums + ChannelSums{distance, distance * distance};
+          },
+          [&](int64_t channel, const auto& state) {
+            finish(channel, Moments::from(state.sums, state.basis, double(shape.perChannel())));
+          });
+    };
+    std::vector<double> means(shape.channels);
+    measure([&](int64_t channel) { return shape.outer > 0 ? value(channel * shape.inner) : 0; },
+            [&](int64_t channel, Moments moments) { means[channel] = moments.mean; });
+    measure([&](int64_t channel) { return means[channel]; },
+            [&](int64_t channel, Moments moments) {
+              std::visit([&](const auto& finish) { finish(channel, moments); }, step);
+            });
   });
 }
 

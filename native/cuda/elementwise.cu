@@ -5,8 +5,6 @@
 namespace warpstep::cuda {
 namespace {
 
-using PackedFloats = TypeList<float, Half, BFloat16>;
-
 template <class T>
 struct ArithmeticMap {
   static constexpr int kLength = kPackLength<T>;
@@ -53,8 +51,8 @@ void warpstep::Elementwise::runOnCuda(cuda::Stream& stream) const {
   const Layout<3> layout({&out, &a, b ? &b : &a});
   const bool contiguous =
       layout.rank == 1 && layout.strides[0][0] == 1 && layout.strides[1][0] == 1 && layout.strides[2][0] == 1;
-  if (contiguous && out.dtype == a.dtype && (!b || b.dtype == a.dtype) && PackedFloats::has(a.dtype)) {
-    return dispatch(PackedFloats{}, a.dtype, [&](auto tag) {
+  if (contiguous && out.dtype == a.dtype && (!b || b.dtype == a.dtype) && NarrowFloats::has(a.dtype)) {
+    return dispatch(NarrowFloats{}, a.dtype, [&](auto tag) {
       using T = WS_TYPE(tag);
       mapContiguous(stream, ArithmeticMap<T>{out.as<T>(), a.as<T>(), b.as<T>(), scalar, kind}, layout.size,
                     isAligned(a.data) && isAligned(b.data));

@@ -77,6 +77,12 @@ struct ChannelBackward : ChannelMap<W> {
   }
 };
 
+// An infinite pivot would turn a mean of ∞ into NaN.
+template <class W>
+WS_INLINE W usablePivot(W wanted, W otherwise = 0) {
+  return fabs(wanted) < W(INFINITY) ? wanted : otherwise;
+}
+
 // Σ d and Σ d², with d = x - pivot, going forward; Σ dy and Σ dy (x - mean) going backward.
 struct ChannelSums {
   double first = 0, second = 0;

@@ -70,6 +70,7 @@ struct TypeList {
 };
 
 using Floats = TypeList<float, Half, BFloat16, double>;
+using NarrowFloats = TypeList<float, Half, BFloat16>;
 using WideFloats = TypeList<float, double>;
 using Integers = TypeList<int32_t, int64_t, uint8_t, int16_t, int8_t>;
 using Numbers = TypeList<float, Half, BFloat16, double, int32_t, int64_t, uint8_t, int16_t, int8_t>;

@@ -1,9 +1,12 @@
 // The layer against the reference, over the shapes that pick different kernels.
 import fc from 'fast-check';
+import * as ws from 'warpstep';
+import { assertClose } from '../helpers/assertions.mjs';
 import { BATCH_NORM_SAMPLE, checkLayer, LARGE_LAYOUTS, OFFSETS, SMALL_LAYOUTS } from '../helpers/batch-norm-cases.mjs';
 import { deviceTest } from '../helpers/devices.mjs';
+import { wideOf } from '../helpers/kernels.mjs';
 import { checkProperty } from '../helpers/properties.mjs';
-import { FLOAT_DTYPES } from '../reference/cast.mjs';
+import { castValues, FLOAT_DTYPES } from '../reference/cast.mjs';
 
 /** Two channels of 4096 elements, as one plane, several planes and columns. */
 const STATISTICS_LAYOUTS = [{ shape: [1, 2, 4096] }, { shape: [64, 2, 64] }, { shape: [4096, 2] }];
@@ -40,11 +43,53 @@ for (const [dtypeIndex, dtype] of FLOAT_DTYPES.entries()) {
   });
 }
 
-// Sums about the first element cancel when that is an outlier. Only these dtypes have a wider one to prevent it.
-for (const dtype of ['float32', 'float16', 'bfloat16']) {
+/** The mean and unbiased variance that a layer finds in channel 0, which holds `rest` but for one `outlier` at `place`. */
+function statisticsWithOutlier(device, { shape, dtype, rest, outlier, place }) {
+  return ws.scope(() => {
+    const x = ws.empty(shape, { dtype, device }).fill(rest);
+    x.reshape([-1])
+      .slice(0, place, place + 1)
+      .fill(outlier);
+    const layer = new ws.SyncBatchNorm(shape[1], { momentum: 1, dtype: wideOf(dtype), device });
+    layer.forward(x);
+    return [layer.runningMean, layer.runningVar].map((statistic) => statistic.readSync()[0]);
+  });
+}
+
+for (const dtype of FLOAT_DTYPES) {
   deviceTest(`${dtype}: an outlier as the first element does not spoil the statistics`, async (t, device) => {
     const valueAt = (index, _, random) => (index === 0 ? 30_000 : random.normal());
     for (const layout of STATISTICS_LAYOUTS) await checkLayer(t, device, { ...layout, dtype, valueAt, momentum: 1 });
+  });
+
+  // Equal values round the same way every time, so errors add up instead of cancelling.
+  deviceTest(`${dtype}: one outlier among millions of equal values keeps the variance`, (t, device) => {
+    // On a GPU, enough that each thread sums a long run.
+    const size = device === 'cpu' ? 2 ** 21 : 2 ** 28;
+    const [rest, outlier] = castValues([0.3, 31_415.926], dtype);
+    const rtol = { float64: device === 'cpu' ? 1e-10 : 1e-12, float32: 2e-5 }[dtype] ?? 5e-5;
+    for (const inner of [1, 7, 4095, 4096]) {
+      const shape = [Math.floor(size / 2 / inner), 2, inner];
+      const count = shape[0] * inner;
+      const expected = [rest + (outlier - rest) / count, (outlier - rest) ** 2 / count];
+      for (const place of [0, inner > 8 ? 8 : 2 * inner]) {
+        const actual = statisticsWithOutlier(device, { shape, dtype, rest, outlier, place });
+        assertClose(t, actual, expected, { rtol, atol: 0, label: `[${shape}] with the outlier at ${place}` });
+      }
+    }
+  });
+
+  deviceTest(`${dtype}: an infinite value gives an infinite mean wherever it is`, (t, device) => {
+    for (const shape of [
+      [8, 2, 4],
+      [2, 2, 2 ** 16],
+      [2 ** 18, 2, 2],
+    ]) {
+      for (const place of [0, 1]) {
+        const sample = { shape, dtype, rest: 1, outlier: Infinity, place };
+        t.deepEqual(statisticsWithOutlier(device, sample), [Infinity, NaN], `[${shape}] at ${place}`);
+      }
+    }
   });
 }
 

@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kBlock) forwardAtOnce(TrainAlone step, BatchNo
   awaitEarlierKernels();
   const T* x = op.x.as<T>();
   const int channel = min(split.channel(), split.channels - 1);
-  const double pivot = convert<double>(x[channel * split.inner.divisor]);
+  const double pivot = usablePivot(convert<double>(x[channel * split.inner.divisor]));
   ChannelSums sums;
   split.forEachOwn([&](int index) {
     const double distance = convert<double>(x[index]) - pivot;
@@ -105,13 +105,14 @@ namespace warpstep {
 
 void BatchNormForwardAlone::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
-  // A cumulative average reads the count of batches in every block, so none may advance it.
-  if (!Split::suits(output.shape) || step.layer.momentum < 0) {
+  // A cumulative average reads the count of batches in every block, so none may advance it. float64 takes two passes
+  // to sum.
+  if (!Split::suits(output.shape) || step.layer.momentum < 0 || output.x.dtype == DType::Float64) {
     moments().runOnCuda(stream);
     return output.runOnCuda(stream);
   }
   const Split split(output.shape);
-  dispatch(Floats{}, output.x.dtype,
+  dispatch(NarrowFloats{}, output.x.dtype,
            [&](auto tag) { launch(stream, forwardAtOnce<WS_TYPE(tag)>, split.grid(), step, output, split); });
 }
 

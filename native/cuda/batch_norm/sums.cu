@@ -3,6 +3,7 @@
 #include "core/ops/batch_norm.h"
 #include "cuda/batch_norm/columns.cuh"
 #include "cuda/kernel/reduce.cuh"
+#include "math/fast.h"
 
 namespace warpstep::cuda {
 namespace {
@@ -13,8 +14,8 @@ struct Tally {
   W first = 0, second = 0;
 };
 
-// Each thread measures from its own first element, so data far from 0 keeps its digits and no outlier can spoil them
-// all.
+// Sums about a pivot cancel when that is far from the mean. So a thread starts from its own first element and then
+// follows its running mean. Threads' sums are joined in float64 about the channel's `centres`, or its first element.
 template <class T>
 struct MomentTerms {
   using W = Wide<T>;
@@ -23,20 +24,29 @@ struct MomentTerms {
   static constexpr int N = kPackLength<T>, kUnroll = 4, kColumnDepth = 2;
   const T* x;
   int64_t inner;
+  const double* centres = nullptr;
 
   bool isAligned() const { return cuda::isAligned(x); }
   template <bool Aligned>
   WS_DEVICE Pack<T> load(int64_t first, int count) const {
     return Pack<T>::template load<Aligned>(x + first, count);
   }
-  WS_DEVICE Basis basis(int64_t, int64_t firstIndex) const { return convert<W>(x[firstIndex]); }
+  WS_DEVICE Basis basis(int64_t, int64_t firstIndex) const { return usablePivot(convert<W>(x[firstIndex])); }
   WS_DEVICE static W pivotOf(Basis basis) { return basis; }
   WS_DEVICE void add(Tally<W>& tally, Basis pivot, const Pack<T>& pack, int j) const {
     const W distance = convert<W>(pack[j]) - pivot;
     tally.first += distance;
     tally.second += distance * distance;
   }
-  WS_DEVICE double channelPivot(int64_t channel) const { return convert<double>(x[channel * inner]); }
+  WS_DEVICE static void recentre(Tally<W>& tally, Basis& pivot, W count) {
+    const W mean = usablePivot(pivot + tally.first * fast::reciprocal(count), pivot), step = mean - pivot;
+    const W first = tally.first - count * step;
+    tally = {first, tally.second - step * (tally.first + first)};
+    pivot = mean;
+  }
+  WS_DEVICE double channelPivot(int64_t channel) const {
+    return usablePivot(centres ? centres[channel] : convert<double>(x[channel * inner]));
+  }
   WS_DEVICE ChannelSums sums(Tally<W> tally, W pivot, int64_t count, double common) const {
     return count == 0 ? ChannelSums{}
                       : ChannelSums{tally.first, tally.second}.moved(double(pivot) - common, double(count));
@@ -71,6 +81,7 @@ struct GradientTerms {
     tally.first += gated;
     tally.second += gated * (value - map.mean);
   }
+  WS_DEVICE static void recentre(Tally<W>&, Basis&, W) {}
   WS_DEVICE double channelPivot(int64_t) const { return 0; }
   WS_DEVICE ChannelSums sums(Tally<W> tally, W, int64_t, double) const { return {tally.first, tally.second}; }
 };
@@ -94,7 +105,7 @@ __global__ void __launch_bounds__(kBlock) sumPlanes(Terms terms, ChannelShape sh
     return typename Window<N>::Span{(slab * shape.channels + channel) * shape.inner + pack * N, count};
   };
   const double common = terms.channelPivot(channel);
-  const auto basis = terms.basis(channel, begin < end ? spanOf(begin).first : 0);
+  auto basis = terms.basis(channel, begin < end ? spanOf(begin).first : 0);
   Tally<typename Terms::W> tally;
   int seen = 0;
   for (int64_t base = begin; base < end; base += kBlock * kUnroll) {
@@ -113,6 +124,7 @@ __global__ void __launch_bounds__(kBlock) sumPlanes(Terms terms, ChannelShape sh
         if ((Aligned ? 0 : j) < counts[i]) terms.add(tally, basis, packs[i], j);
       }
     }
+    Terms::recentre(tally, basis, seen);
   }
   const ChannelSums sums = reduceBlock(terms.sums(tally, Terms::pivotOf(basis), seen, common));
   if (threadIdx.x == 0) partials[blockIdx.x] = sums;
@@ -145,8 +157,14 @@ __global__ void __launch_bounds__(kBlock, 2)
       if ((Aligned ? 0 : j) < count) terms.add(tallies[j], bases[j], packs, j);
     }
   };
-  for (int64_t base = firstRow; base < matrix.rows; base += rowStride * kUnroll)
-    strip.template visitRows<Aligned, kUnroll>(terms, base, rowStride, add);
+  for (int seen = 0; firstRow + seen * rowStride < matrix.rows;) {
+    strip.template visitRows<Aligned, kUnroll>(terms, firstRow + seen * rowStride, rowStride, add);
+    seen += kUnroll;
+    // Only the last rows can be missing or short.
+    if (firstRow + seen * rowStride >= matrix.rows) break;
+#pragma unroll
+    for (int j = 0; j < N; ++j) Terms::recentre(tallies[j], bases[j], seen);
+  }
 #pragma unroll
   for (int j = 0; j < N; ++j) {
     shared[0][level][j][lane] = tallies[j].first;
@@ -174,6 +192,8 @@ __global__ void __launch_bounds__(kBlock, 2)
 struct Partials {
   ChannelSums* sums;
   ChannelShape shape;
+  // A number for each channel, which another pass over the same tensor leaves alone.
+  double* spare = nullptr;
 };
 
 // A block for each channel.
@@ -212,6 +232,12 @@ constexpr int kPlaneBlocksPerMultiprocessor = 20, kColumnBlocksPerMultiprocessor
 template <class Terms>
 Partials sumChannels(Stream& stream, const Terms& terms, const ChannelShape& shape) {
   constexpr int N = Terms::N;
+  double* spare = nullptr;
+  const auto reserve = [&](int64_t count) {
+    auto* sums = stream.scratch<ChannelSums>(count + divideUp(shape.channels, 2));
+    spare = reinterpret_cast<double*>(sums + count);
+    return sums;
+  };
   if (shape.size() == 0) return {nullptr, {0, shape.channels, 1}};
   if (hasLongPlanes(shape)) {
     const int64_t packsPerPlane = divideUp(shape.inner, N), packs = shape.outer * packsPerPlane,
@@ -219,38 +245,46 @@ Partials sumChannels(Stream& stream, const Terms& terms, const ChannelShape& sha
     const int64_t wanted = divideUp(cappedBlocks(stream, INT32_MAX, kPlaneBlocksPerMultiprocessor), shape.channels);
     const int64_t perSplit = std::min(roundUp(divideUp(packs, wanted), step), kBlock * kMostPacksPerThread);
     const ChannelShape layout{divideUp(packs, perSplit), shape.channels, 1};
-    auto* sums = stream.scratch<ChannelSums>(layout.size());
+    auto* sums = reserve(layout.size());
     launch(stream, terms.isAligned() && shape.inner % N == 0 ? sumPlanes<Terms, true> : sumPlanes<Terms, false>,
            {layout.size()}, terms, shape, Divider<int64_t>(packsPerPlane), perSplit, sums);
-    return {sums, layout};
+    return {sums, layout, spare};
   }
   const ColumnMatrix<N> matrix(shape, false);
   const int64_t wanted = cappedBlocks(stream, matrix.tiles * divideUp(matrix.rows, kRowsAtOnce * Terms::kUnroll),
                                       kColumnBlocksPerMultiprocessor);
   const int64_t splits = std::max(wanted / matrix.tiles, divideUp(matrix.rows, kRowsAtOnce * kMostPacksPerThread));
-  auto* sums = stream.scratch<ChannelSums>((splits + 1) * matrix.width);
+  auto* sums = reserve((splits + 1) * matrix.width);
   launch(stream,
          terms.isAligned() && matrix.size % N == 0 && matrix.width % N == 0 ? sumColumns<Terms, true>
                                                                             : sumColumns<Terms, false>,
          {splits * matrix.tiles}, terms, matrix, sums);
   const int64_t slabsPerRow = matrix.width / (shape.channels * shape.inner);
   if (splits * slabsPerRow * shape.inner <= kMostPartialsPerChannel)
-    return {sums, {splits * slabsPerRow, shape.channels, shape.inner}};
+    return {sums, {splits * slabsPerRow, shape.channels, shape.inner}, spare};
   ChannelSums* perColumn = sums + splits * matrix.width;
   finishChannelsWith(stream, {sums, {splits, matrix.width, 1}}, StoreSums{perColumn});
-  return {perColumn, {slabsPerRow, shape.channels, shape.inner}};
+  return {perColumn, {slabsPerRow, shape.channels, shape.inner}, spare};
 }
 
 template <class Step>
 struct FinishMoments {
   ChannelShape shape;
   Dense x;
+  const double* centres;
   Step step;
 
   WS_DEVICE void operator()(int64_t channel, ChannelSums sums) const {
-    const double pivot = shape.outer > 0 ? Floats::load<double>(x.data, x.dtype, channel * shape.inner) : 0;
-    step(channel, Moments::from(sums, pivot, double(shape.perChannel())));
+    const double pivot = centres           ? centres[channel]
+                         : shape.outer > 0 ? Floats::load<double>(x.data, x.dtype, channel * shape.inner)
+                                           : 0;
+    step(channel, Moments::from(sums, usablePivot(pivot), double(shape.perChannel())));
   }
+};
+
+struct StoreCentre {
+  double* out;
+  WS_DEVICE void operator()(int64_t channel, Moments moments) const { out[channel] = moments.mean; }
 };
 
 template <class Step>
@@ -267,12 +301,24 @@ namespace warpstep {
 
 void BatchNormMoments::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
-  Partials partials{};
-  dispatch(Floats{}, x.dtype, [&](auto tag) {
-    partials = sumChannels(stream, MomentTerms<WS_TYPE(tag)>{x.as<WS_TYPE(tag)>(), shape.inner}, shape);
-  });
+  const auto sumAbout = [&](const double* centres) {
+    Partials partials{};
+    dispatch(Floats{}, x.dtype, [&](auto tag) {
+      partials = sumChannels(stream, MomentTerms<WS_TYPE(tag)>{x.as<WS_TYPE(tag)>(), shape.inner, centres}, shape);
+    });
+    return partials;
+  };
+  Partials partials = sumAbout(nullptr);
+  // float64 has no digits to spare for a first element that is an outlier, so it sums again about the mean.
+  double* centres = x.dtype == DType::Float64 ? partials.spare : nullptr;
+  if (centres) {
+    finishChannelsWith(stream, partials, FinishMoments<StoreCentre>{shape, x, nullptr, {centres}});
+    partials = sumAbout(centres);
+  }
   std::visit(
-      [&](auto chosen) { finishChannelsWith(stream, partials, FinishMoments<decltype(chosen)>{shape, x, chosen}); },
+      [&](auto chosen) {
+        finishChannelsWith(stream, partials, FinishMoments<decltype(chosen)>{shape, x, centres, chosen});
+      },
       step);
 }
 
