@@ -15,6 +15,8 @@ WS_INLINE double log(double x) { return ::log(x); }
 WS_INLINE double pow(double x, double y) { return ::pow(x, y); }
 WS_INLINE double reciprocal(double x) { return 1 / x; }
 WS_INLINE double log1pUnit(double x) { return ::log1p(x); }
+// Clamps to [0, 1], and turns NaN into 0.
+WS_INLINE double saturate(double x) { return fmin(fmax(x, 0.), 1.); }
 
 #ifdef __CUDA_ARCH__
 WS_INLINE float exp(float x) {
@@ -34,11 +36,14 @@ WS_INLINE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
+// Costs nothing after a multiply-add.
+WS_INLINE float saturate(float x) { return __saturatef(x); }
 #else
 WS_INLINE float exp(float x) { return expf(x); }
 WS_INLINE float log(float x) { return logf(x); }
 WS_INLINE float pow(float x, float y) { return powf(x, y); }
 WS_INLINE float reciprocal(float x) { return 1 / x; }
+WS_INLINE float saturate(float x) { return x > 0 ? (x < 1 ? x : 1) : 0; }
 #endif
 
 // log(1 + x) for x in [0, 1]: a minimax polynomial whose relative error stays under 2.2e-7 right down to 0.

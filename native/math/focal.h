@@ -86,8 +86,8 @@ WS_INLINE SigmoidTerm<W> sigmoidFocalTerm(W u, W gamma) {
   // The clamps keep 0 × ∞ out of the limits at infinite logits.
   const W focus =
       Squared ? wrong * wrong : fast::exp(gamma * (logWrong < -fast::kLargest<W> ? -fast::kLargest<W> : logWrong));
-  const W bounded = fmin(entropy, fast::kLargest<W>);
-  return {focus * entropy, focus * (wrong + (Squared ? W(2) : gamma) * (bounded - wrong * bounded))};
+  const W pull = fast::saturate(entropy - wrong * entropy);  // under 0.4
+  return {focus * entropy, focus * (wrong + (Squared ? W(2) : gamma) * pull)};
 }
 
 // What a row's elements need: the gradient is `other` × exp(x - max) off the label, and `label` on it.

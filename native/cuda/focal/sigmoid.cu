@@ -70,11 +70,14 @@ WS_DEVICE W solvePack(const SigmoidFocal& op, const Tile& tile, const T* x, int 
   constexpr bool kAligned = Kind == Variant::Aligned, kGeneral = Kind == Variant::General;
   const auto pack =
       kAligned || isAligned(x + first) ? Pack<T>::load(x + first) : Pack<T>::template load<false>(x + first, count);
-  const auto noteOf = [&](int j) -> const RowNote<W>& { return kAligned || j < split ? one : two; };
-  const auto counts = [&](int j) { return (kAligned || j < count) && noteOf(j).positive != kIgnoredRow; };
+  if (kAligned && one.positive == kIgnoredRow) {
+    if (op.grad) Pack<T>{}.store(op.grad.as<T>() + tile.first + first);
+    return 0;
+  }
+  const auto counts = [&](int j) { return j < count && (j < split ? one : two).positive != kIgnoredRow; };
   W values[N], losses[N], grads[N], sum = 0;
   pack.widen(values);
-  if ((!kAligned && count < N) || one.positive == kIgnoredRow || two.positive == kIgnoredRow) {
+  if (!kAligned && (count < N || one.positive == kIgnoredRow || two.positive == kIgnoredRow)) {
 #pragma unroll
     for (int j = 0; j < N; ++j) values[j] = counts(j) ? values[j] : W(-INFINITY);
     // Keeps this a branch, where selects would cost every pack.

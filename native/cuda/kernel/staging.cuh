@@ -20,9 +20,17 @@ WS_DEVICE char* startStaging(uint4* into, const void* from, int bytes, int threa
   const int lead = int(reinterpret_cast<uintptr_t>(from) % kPackBytes);
   const char* base = static_cast<const char*>(from) - lead;
   char* target = reinterpret_cast<char*>(into);
+  // Copies in a row share their set-up, which costs more than they do.
+  constexpr int kUnroll = 4;
+  const int end = lead + bytes, step = threads * kPackBytes;
 #pragma unroll 1
-  for (int at = (thread - packsIntoLine(base)) * kPackBytes; at < lead + bytes; at += threads * kPackBytes) {
-    if (at >= 0) __pipeline_memcpy_async(target + at, base + at, kPackBytes);
+  for (int at = (thread - packsIntoLine(base)) * kPackBytes; at < end; at += kUnroll * step) {
+    const char* source = base + at;
+#pragma unroll
+    for (int i = 0; i < kUnroll; ++i) {
+      if (unsigned(at + i * step) < unsigned(end))
+        __pipeline_memcpy_async(target + at + i * step, source + i * step, kPackBytes);
+    }
   }
   return target + lead;
 }
