@@ -43,8 +43,8 @@ WS_DEVICE void storeTile(T* to, const T* tile, int size, int lane) {
   });
 }
 
-// A Solver has Op, Element, kFault, kBlocksAtOnce, kOneLane, and solve<Plain>(op, row, gradFactor), which the whole
-// warp calls and which returns this lane's part of the loss.
+// A Solver has Op, Element, kFault, kBlocksAtOnce, kOneLane, kLightArithmetic, and solve<Plain>(op, row, gradFactor),
+// which the whole warp calls and which returns this lane's part of the loss.
 template <class Solver>
 __global__ void __launch_bounds__(kTileWarps* kWarp, blocksAtOnce(Solver::kBlocksAtOnce, kTileWarps* kWarp))
     solveRowTiles(typename Solver::Op op, RowTiling tiling, GridTotal total) {
@@ -87,6 +87,13 @@ __global__ void __launch_bounds__(kTileWarps* kWarp, blocksAtOnce(Solver::kBlock
   if (op.reduced) total.add(op, sum);
 }
 
+// Shared memory that leaves a multiprocessor only the blocks that it needs to keep the bus busy. More of them scatter
+// the accesses, which costs bandwidth and pays only where there is much arithmetic to hide.
+inline int sharedBytesForFewBlocks(const Stream& stream, int stagedBytesPerBlock) {
+  constexpr int kEnoughStagedBytes = 80'000;  // tuned on an H200
+  return int(stream.properties().sharedBytesPerBlock / (divideUp(kEnoughStagedBytes, stagedBytesPerBlock) + 1));
+}
+
 // 2^groupShift lanes share a row.
 template <class Solver>
 void launchRowTiles(Stream& stream, const typename Solver::Op& op, int groupShift, bool plain) {
@@ -105,7 +112,9 @@ void launchRowTiles(Stream& stream, const typename Solver::Op& op, int groupShif
                          divideUp(op.rows, tileRows),
                          plain && op.reduced && !op.weight && !op.upstream};
   const GridTotal total(stream, cappedBlocks(stream, divideUp(tiling.tiles, kTileWarps), kBlocksPerMultiprocessor));
-  const int sharedBytes = kTileWarps * (tiling.logitPacks + tiling.labelPacks) * kPackBytes;
+  const int sharedBytes =
+      std::max(kTileWarps * (tiling.logitPacks + tiling.labelPacks) * kPackBytes,
+               Solver::kLightArithmetic ? sharedBytesForFewBlocks(stream, kTileWarps * tileRows * rowBytes) : 0);
   launch(stream, solveRowTiles<Solver>, {total.blocks, kTileWarps * kWarp, sharedBytes}, op, tiling, total);
   if (op.reduced) total.finish(stream, static_cast<const FocalProblem&>(op));
 }

@@ -11,7 +11,7 @@ struct SigmoidSolver {
   using W = Wide<T>;
   static constexpr FaultKind kFault = FaultKind::SigmoidLabel;
   static constexpr int kBlocksAtOnce = sizeof(T) == 8 ? 4 : 10;
-  static constexpr bool kOneLane = true;
+  static constexpr bool kOneLane = true, kLightArithmetic = false;
 
   template <bool Plain>
   WS_DEVICE static W solve(const Op& op, const StagedRow<T>& row, W gradFactor) {

@@ -17,7 +17,7 @@ struct SoftmaxSolver {
   using W = Wide<T>;
   static constexpr FaultKind kFault = FaultKind::SoftmaxLabel;
   static constexpr int kHeld = Units * N, kBlocksAtOnce = sizeof(T) == 8 ? 2 : kHeld > 19 ? 7 : kHeld > 7 ? 8 : 10;
-  static constexpr bool kOneLane = N == 1 && Units <= kLongestRunOfOneLane;
+  static constexpr bool kOneLane = N == 1 && Units <= kLongestRunOfOneLane, kLightArithmetic = sizeof(T) == 4;
 
   template <bool Plain>
   WS_DEVICE static W solve(const Op& op, const StagedRow<T>& row, W gradFactor) {
