@@ -5,8 +5,9 @@ import * as ws from 'warpstep';
 
 /** @type {Record<'thorough' | 'brisk' | 'smoke', Pace>} */
 export const PACES = {
-  thorough: { warmUpMs: 60, batchMs: 5, batches: 11 },
-  brisk: { warmUpMs: 5, batchMs: 1, batches: 7 },
+  // A second, since a card at its power limit drops its clock for tenths of one: a shorter span sees only that, or none.
+  thorough: { warmUpMs: 60, batchMs: 20, batches: 51 },
+  brisk: { warmUpMs: 5, batchMs: 1, batches: 25 },
   smoke: { warmUpMs: 0, batchMs: 0, batches: 3 },
 };
 
