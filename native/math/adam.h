@@ -22,25 +22,45 @@ struct AdamRule {
   bool biasCorrection;
 };
 
+// A product that is rounded even where an addition follows, which a compiler would otherwise fuse with it.
+template <class W>
+WS_INLINE W roundedProduct(W a, W b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<W, float>)
+    return __fmul_rn(a, b);
+  else
+    return __dmul_rn(a, b);
+#else
+  const volatile W product = a * b;
+  return product;
+#endif
+}
+
 template <class W>
 struct AdamCoefficients {
   W gradFactor, l2, beta1, oneMinusBeta1, beta2, oneMinusBeta2, decayRate, stepSize, epsInside, rootScale, epsOutside;
 
   WS_INLINE W move(W m, W v) const { return stepSize * (m / (sqrt(v + epsInside) * rootScale + epsOutside)); }
 
+  // An undo must take out the very bits that the step put in: a residue in m over a v of 0 is divided by eps alone.
+  WS_INLINE W shareOfM(W g) const { return roundedProduct(oneMinusBeta1, g); }
+  WS_INLINE W shareOfV(W g) const { return roundedProduct(oneMinusBeta2 * g, g); }
+  // An infinite value, such as a bias that masks a class, stays as it is.
+  WS_INLINE static W decayOf(W p, W rate) { return rate * finiteOr(p); }
+
   // g has been multiplied by gradFactor.
   WS_INLINE void step(W g, W& p, W& m, W& v) const {
     g += l2 == 0 ? W(0) : l2 * p;
-    m = beta1 * m + oneMinusBeta1 * g;
-    v = beta2 * v + oneMinusBeta2 * g * g;
-    p -= decayRate * p + move(m, v);
+    m = beta1 * m + shareOfM(g);
+    v = beta2 * v + shareOfV(g);
+    p -= decayOf(p, decayRate) + move(m, v);
   }
 
   WS_INLINE void undo(W g, W& p, W& m, W& v) const {
     const W decayed = p + move(m, v);
-    p = decayed + decayed * (decayRate / (1 - decayRate));
-    m = (m - oneMinusBeta1 * g) / beta1;
-    v = fmax((v - oneMinusBeta2 * g * g) / beta2, W(0));
+    p = decayed + decayOf(decayed, decayRate / (1 - decayRate));
+    m = (m - shareOfM(g)) / beta1;
+    v = fmax((v - shareOfV(g)) / beta2, W(0));
   }
 };
 

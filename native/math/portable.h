@@ -25,4 +25,9 @@ WS_INLINE To bitCast(const From& from) {
 WS_INLINE constexpr int64_t divideUp(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 WS_INLINE constexpr int64_t roundUp(int64_t value, int64_t multiple) { return divideUp(value, multiple) * multiple; }
 
+template <class W>
+WS_INLINE W finiteOr(W value, W otherwise = 0) {
+  return fabs(value) < W(INFINITY) ? value : otherwise;
+}
+
 }  // namespace warpstep

@@ -166,3 +166,30 @@ deviceTest('the whole protocol replays as a graph: all shards commit, or all rol
   assertSame(t, await model.read(), published);
   protocol.dispose();
 });
+
+for (const dtype of ['float32', 'float64']) {
+  deviceTest(`${dtype}: undoing a first step leaves moments of exactly 0`, async (t, device) => {
+    const shape = [2051];
+    const [value, m, v] = [1, 0, 0].map((fill) => ws.full(shape, fill, { dtype, device }));
+    const states = [{ value, m, v, grad: ws.randn(shape, { dtype, device, seed: 1 }) }];
+    const options = { step: 1, gradScale: 3 };
+    ws.reversibleAdamStep(states, options);
+    t.not((await v.read())[0], 0);
+    ws.undoAdamStep(states, options);
+    for (const moment of [m, v]) assertSame(t, await moment.read(), new Float64Array(shape[0]));
+  });
+
+  deviceTest(`${dtype}: an infinite value stays so through a step and its undo`, async (t, device) => {
+    for (const variant of VARIANTS) {
+      for (const weightDecay of variant === 'adam' ? [0] : [0, 0.1]) {
+        const infinities = [Infinity, -Infinity];
+        const [grad, m, v] = [0.5, 0, 0].map((fill) => ws.full([2], fill, { dtype, device }));
+        const value = ws.tensor(infinities, { dtype, device });
+        for (const action of [ws.adamStep, ws.reversibleAdamStep, ws.undoAdamStep]) {
+          action([{ value, grad, m, v }], { ...OPTIONS, variant, weightDecay });
+          assertSame(t, await value.read(), infinities, `${action.name}, ${variant}, decay ${weightDecay}`);
+        }
+      }
+    }
+  });
+}
