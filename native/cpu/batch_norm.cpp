@@ -48,7 +48,7 @@ void BatchNormMoments::runOnCpu() const {
     const auto value = [&](int64_t index) { return convert<double>(x.as<WS_TYPE(tag)>()[index]); };
     const auto measure = [&](auto pivotOf, auto finish) {
       forEachChannel(
-          shape, [&](int64_t channel) { return Summing<double>{usablePivot(pivotOf(channel))}; },
+          shape, [&](int64_t channel) { return Summing<double>{finiteOr(pivotOf(channel))}; },
           [&](auto& state, int64_t index) {
             const double distance = value(index) - state.basis;
             state.sums = state.sums + ChannelSums{distance, distance * distance};

@@ -73,17 +73,14 @@ struct ChannelBackward : ChannelMap<W> {
   }
 
   WS_INLINE W backward(W dy, W x, bool relu) const {
-    return this->scale * (this->gate(dy, x, relu) - offset - tilt * (x - this->mean));
+    // In evaluation there is no tilt, and x must not matter even if it is infinite.
+    const W centred = tilt == 0 ? W(0) : x - this->mean;
+    return this->scale * (this->gate(dy, x, relu) - offset - tilt * centred);
   }
 };
 
-// An infinite pivot would turn a mean of ∞ into NaN.
-template <class W>
-WS_INLINE W usablePivot(W wanted, W otherwise = 0) {
-  return fabs(wanted) < W(INFINITY) ? wanted : otherwise;
-}
-
-// Σ d and Σ d², with d = x - pivot, going forward; Σ dy and Σ dy (x - mean) going backward.
+// Σ d and Σ d², with d = x - pivot, going forward; Σ dy and Σ dy (x - mean) going backward. Pivots are kept finite,
+// or a mean of ∞ would be NaN.
 struct ChannelSums {
   double first = 0, second = 0;
 

@@ -93,6 +93,39 @@ for (const dtype of FLOAT_DTYPES) {
   });
 }
 
+for (const dtype of ['float32', 'bfloat16']) {
+  deviceTest(`${dtype}: a value whose square overflows float32 keeps the variance`, (t, device) => {
+    const [outlier] = castValues([1e20], dtype);
+    for (const shape of [
+      [64, 2, 4],
+      [4, 2, 4096],
+      [16384, 2, 1],
+    ]) {
+      const count = shape[0] * shape[2];
+      for (const place of [0, 2]) {
+        const actual = statisticsWithOutlier(device, { shape, dtype, rest: 0, outlier, place });
+        assertClose(t, actual, [outlier / count, outlier ** 2 / count], { label: `[${shape}] at ${place}` });
+      }
+    }
+  });
+}
+
+deviceTest('in evaluation, the input gradient ignores an infinite input', (t, device) => {
+  for (const rows of [3, 3 * 4096]) {
+    for (const [activation, expected] of [
+      [undefined, [1, 1, 1]],
+      ['relu', [1, 1, 0]],
+    ]) {
+      const layer = new ws.SyncBatchNorm(1, { eps: 1e-30, activation, device });
+      layer.training = false;
+      const values = Float32Array.from({ length: rows }, (_, row) => [1, Infinity, -Infinity][row % 3]);
+      const { saved } = layer.forward(ws.tensor(values, { shape: [rows, 1], device }));
+      const inputGrad = layer.backward(ws.full([rows, 1], 1, { device }), saved);
+      t.deepEqual([...inputGrad.readSync().slice(-3)], expected);
+    }
+  }
+});
+
 deviceTest('random shapes, dtypes, offsets and options match the reference', (t, device) =>
   checkProperty(
     t,

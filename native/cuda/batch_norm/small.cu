@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kBlock) forwardAtOnce(TrainAlone step, BatchNo
   awaitEarlierKernels();
   const T* x = op.x.as<T>();
   const int channel = min(split.channel(), split.channels - 1);
-  const double pivot = usablePivot(convert<double>(x[channel * split.inner.divisor]));
+  const double pivot = finiteOr(convert<double>(x[channel * split.inner.divisor]));
   ChannelSums sums;
   split.forEachOwn([&](int index) {
     const double distance = convert<double>(x[index]) - pivot;

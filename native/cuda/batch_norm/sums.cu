@@ -31,7 +31,7 @@ struct MomentTerms {
   WS_DEVICE Pack<T> load(int64_t first, int count) const {
     return Pack<T>::template load<Aligned>(x + first, count);
   }
-  WS_DEVICE Basis basis(int64_t, int64_t firstIndex) const { return usablePivot(convert<W>(x[firstIndex])); }
+  WS_DEVICE Basis basis(int64_t, int64_t firstIndex) const { return finiteOr(convert<W>(x[firstIndex])); }
   WS_DEVICE static W pivotOf(Basis basis) { return basis; }
   WS_DEVICE void add(Tally<W>& tally, Basis pivot, const Pack<T>& pack, int j) const {
     const W distance = convert<W>(pack[j]) - pivot;
@@ -39,13 +39,13 @@ struct MomentTerms {
     tally.second += distance * distance;
   }
   WS_DEVICE static void recentre(Tally<W>& tally, Basis& pivot, W count) {
-    const W mean = usablePivot(pivot + tally.first * fast::reciprocal(count), pivot), step = mean - pivot;
+    const W mean = finiteOr(pivot + tally.first * fast::reciprocal(count), pivot), step = mean - pivot;
     const W first = tally.first - count * step;
     tally = {first, tally.second - step * (tally.first + first)};
     pivot = mean;
   }
   WS_DEVICE double channelPivot(int64_t channel) const {
-    return usablePivot(centres ? centres[channel] : convert<double>(x[channel * inner]));
+    return finiteOr(centres ? centres[channel] : convert<double>(x[channel * inner]));
   }
   WS_DEVICE ChannelSums sums(Tally<W> tally, W pivot, int64_t count, double common) const {
     return count == 0 ? ChannelSums{}
@@ -196,6 +196,43 @@ struct Partials {
   double* spare = nullptr;
 };
 
+template <class Step>
+struct FinishMoments {
+  ChannelShape shape;
+  Dense x;
+  const double* centres;
+  Step step;
+
+  WS_DEVICE double valueAt(int64_t index) const { return Floats::load<double>(x.data, x.dtype, index); }
+  WS_DEVICE double pivotOf(int64_t channel) const {
+    return finiteOr(centres ? centres[channel] : shape.outer > 0 ? valueAt(channel * shape.inner) : 0);
+  }
+  WS_DEVICE void operator()(int64_t channel, ChannelSums sums) const {
+    step(channel, Moments::from(sums, pivotOf(channel), double(shape.perChannel())));
+  }
+};
+
+template <class Finish>
+WS_DEVICE ChannelSums withoutOverflow(const Finish&, ChannelSums sums) {
+  return sums;
+}
+
+// A thread's float32 squares can overflow where the variance does not. Then the block sums its channel in float64.
+template <class Step>
+WS_DEVICE ChannelSums withoutOverflow(const FinishMoments<Step>& finish, ChannelSums sums) {
+  if (isfinite(sums.second) || finish.x.dtype == DType::Float16 || finish.x.dtype == DType::Float64) return sums;
+  const ChannelShape& shape = finish.shape;
+  const double pivot = finish.pivotOf(blockIdx.x);
+  ChannelSums wide;
+#pragma unroll 1
+  for (int64_t i = threadIdx.x; i < shape.perChannel(); i += blockDim.x) {
+    const double distance =
+        finish.valueAt((i / shape.inner * shape.channels + blockIdx.x) * shape.inner + i % shape.inner) - pivot;
+    wide = wide + ChannelSums{distance, distance * distance};
+  }
+  return reduceBlock(wide);
+}
+
 // A block for each channel.
 template <class Finish>
 __global__ void __launch_bounds__(1024) finishChannels(Partials partials, Divider<int64_t> inner, Finish finish) {
@@ -207,7 +244,7 @@ __global__ void __launch_bounds__(1024) finishChannels(Partials partials, Divide
     const auto [slab, place] = inner(i);
     sums = sums + partials.sums[(slab * shape.channels + blockIdx.x) * shape.inner + place];
   }
-  sums = reduceBlock(sums);
+  sums = withoutOverflow(finish, reduceBlock(sums));
   if (threadIdx.x == 0) finish(blockIdx.x, sums);
 }
 
@@ -266,21 +303,6 @@ Partials sumChannels(Stream& stream, const Terms& terms, const ChannelShape& sha
   finishChannelsWith(stream, {sums, {splits, matrix.width, 1}}, StoreSums{perColumn});
   return {perColumn, {slabsPerRow, shape.channels, shape.inner}, spare};
 }
-
-template <class Step>
-struct FinishMoments {
-  ChannelShape shape;
-  Dense x;
-  const double* centres;
-  Step step;
-
-  WS_DEVICE void operator()(int64_t channel, ChannelSums sums) const {
-    const double pivot = centres           ? centres[channel]
-                         : shape.outer > 0 ? Floats::load<double>(x.data, x.dtype, channel * shape.inner)
-                                           : 0;
-    step(channel, Moments::from(sums, usablePivot(pivot), double(shape.perChannel())));
-  }
-};
 
 struct StoreCentre {
   double* out;
