@@ -1,3 +1,4 @@
+import { existsSync, readdirSync } from 'node:fs';
 import type { CudaInfo } from '../../binding.js';
 import { native } from './addon.js';
 import { unexpected, WarpstepError } from './errors.js';
@@ -14,6 +15,8 @@ export interface Place {
 export const CPU: Place = { name: 'cpu', index: -1 };
 
 const OLDEST_CAPABILITY = 75;
+// Lists the cards even where this process may not open them.
+const KERNEL_GPUS = '/proc/driver/nvidia/gpus';
 const gpus: Place[] = [];
 let info: CudaInfo | undefined;
 let preferred: Place | undefined;
@@ -69,8 +72,14 @@ function parse(op: string, name: string, device: unknown): Place {
 /** Whether the driver has a GPU to offer, or might have if it worked. */
 export function expectsGpu(): boolean {
   const { driverVersion, runtimeVersion, failure, gpus: found } = cudaInfo();
-  if (driverVersion === 0 || process.env.CUDA_VISIBLE_DEVICES === '') return false;
-  return runtimeVersion === 0 || failure !== undefined || found.length > 0;
+  if (driverVersion === 0) return false;
+  if (found.length > 0) return true;
+  // Values such as '' and -1 hide the GPUs on purpose, while one that names a device asks for it.
+  const visible = process.env.CUDA_VISIBLE_DEVICES;
+  if (visible !== undefined) return /^\s*(\d|GPU-|MIG-)/.test(visible);
+  return (
+    runtimeVersion === 0 || failure !== undefined || (existsSync(KERNEL_GPUS) && readdirSync(KERNEL_GPUS).length > 0)
+  );
 }
 
 function choosePreferred(op: string): Place {
@@ -92,8 +101,8 @@ export function devices(): Device[] {
 }
 
 /**
- * WARPSTEP_DEVICE, else this rank's GPU, else 'cpu' on a machine with no NVIDIA driver. A GPU that is there but
- * unusable throws.
+ * WARPSTEP_DEVICE, else this rank's GPU, else 'cpu' on a machine with no GPU. A GPU that is there but unusable
+ * throws.
  */
 export function defaultDevice(): Device {
   return placeOf('defaultDevice', undefined).name;

@@ -65,6 +65,25 @@ for (const [title, cuda, remedy] of [
   });
 }
 
+test('a CUDA_VISIBLE_DEVICES that matches no GPU is a failure, unless it hides them on purpose', async (t) => {
+  for (const [visible, expected] of [
+    ['3', 1],
+    ['GPU-0123abcd', 1],
+    ['', 0],
+    ['-1', 0],
+  ]) {
+    const { code, about } = await doctor(
+      pretending({ cuda: { driverVersion: 13000 } }, { CUDA_VISIBLE_DEVICES: visible }),
+    );
+    t.is(code, expected, `with '${visible}'`);
+    t.regex(about.GPUs.remedy, /check CUDA_VISIBLE_DEVICES/);
+  }
+});
+
+test("the doctor ignores a cluster's WORLD_SIZE", async (t) => {
+  t.like(await doctor(pretending({}, { WORLD_SIZE: '2' })), { code: 0, ok: true });
+});
+
 test('the self-test notices a wrong answer', async (t) => {
   const { code, about } = await doctor(pretending({ brokenAdam: true }));
   t.is(code, 1);

@@ -11,8 +11,8 @@ function expectNear(what: string, actual: number, expected: number): void {
 
 /** One training step that is small enough to work out by hand. */
 function checkTrainingStep(device: Device): void {
-  using norm = new SyncBatchNorm(2, { device, eps: 1e-9 });
-  using optimizer = new FusedAdam(norm.parameters(), { lr: LR, weightDecay: 0 });
+  using norm = new SyncBatchNorm(2, { device, eps: 1e-9, group: null });
+  using optimizer = new FusedAdam(norm.parameters(), { lr: LR, weightDecay: 0, group: null });
   scope(() => {
     // This normalises to [[-1, 1], [1, -1]], so each row's label has the probability sigmoid(2).
     const { output, saved } = norm.forward(tensor([1, 6, 3, 2], { device }).reshape([2, 2]));
