@@ -10,7 +10,7 @@ import { read, type ReadAs, readBytes, readSync, write } from './host-transfer.j
 import { component, conjugate, expand, permute, reinterpret, reshape, slice, transpose } from './reshaping.js';
 import { contiguousStrides, type Shape, sizeOf } from './shape.js';
 import { Storage } from './storage.js';
-import { addressOf, isPlain, makeView, type View } from './view.js';
+import { addressOf, isPlain, type Layout, makeView, type View } from './view.js';
 
 export interface TensorOptions {
   dtype?: DType;
@@ -29,15 +29,18 @@ export class Tensor implements Disposable {
   /** @internal Counts disposals of watched tensors, so that an optimizer can tell in O(1) that it lost none. */
   static watchedDisposals = 0;
 
-  readonly #view: View;
-  #disposed = false;
+  // Dropped on disposal, or it would keep the collector from freeing memory that a forgotten view still holds.
+  #view: View | undefined;
+  #layout: Layout;
+  readonly #place: Place;
   #watched = false;
 
   /** @internal Takes over one hold on the view's storage. */
   constructor(view: View) {
     if (!((view as View | undefined)?.storage instanceof Storage))
       throw invalid('Tensor', 'tensors are made by tensor(), zeros() and the like');
-    this.#view = view;
+    this.#view = this.#layout = view;
+    this.#place = view.storage.place;
     track(this);
   }
 
@@ -45,7 +48,7 @@ export class Tensor implements Disposable {
   static viewOf(op: string, name: string, tensor: unknown): View {
     if (typeof tensor !== 'object' || tensor === null || !(#view in tensor))
       throw unexpected(op, name, 'a Tensor', tensor);
-    if (tensor.#disposed) throw disposed(op, name);
+    if (!tensor.#view) throw disposed(op, name);
     return tensor.#view;
   }
 
@@ -71,34 +74,34 @@ export class Tensor implements Disposable {
   }
 
   get shape(): Shape {
-    return Object.freeze(this.#view.shape.slice());
+    return Object.freeze(this.#layout.shape.slice());
   }
 
   /** In elements. */
   get strides(): Shape {
-    return Object.freeze(this.#view.strides.slice());
+    return Object.freeze(this.#layout.strides.slice());
   }
 
   /** The number of elements. */
   get size(): number {
-    return this.#view.size;
+    return this.#layout.size;
   }
 
   get dtype(): DType {
-    return this.#view.dtype;
+    return this.#layout.dtype;
   }
 
   get device(): Device {
-    return this.#view.storage.place.name;
+    return this.#place.name;
   }
 
   /** Whether its values lie in row-major order with no gaps. */
   get isContiguous(): boolean {
-    return isPlain(this.#view);
+    return isPlain(this.#layout);
   }
 
   get isDisposed(): boolean {
-    return this.#disposed;
+    return !this.#view;
   }
 
   /** The address of the first element, valid for work queued on the current stream until the tensor is disposed. */
@@ -213,10 +216,12 @@ export class Tensor implements Disposable {
 
   /** Frees the memory once no other view, queued work or graph needs it. Disposing twice does nothing. */
   dispose(): void {
-    if (this.#disposed) return;
-    this.#disposed = true;
+    if (!this.#view) return;
+    const { storage, shape, strides, size, dtype, flags } = this.#view;
+    this.#view = undefined;
     if (this.#watched) Tensor.watchedDisposals++;
-    this.#view.storage.dispose();
+    storage.dispose();
+    if (!storage.released) this.#layout = { shape, strides, size, dtype, flags };
   }
 
   [Symbol.dispose](): void {
@@ -226,7 +231,7 @@ export class Tensor implements Disposable {
   /** @internal */
   [inspect.custom](): string {
     if (!(#view in this)) return 'an object that only looks like a Tensor';
-    return `Tensor(${this.dtype} ${show(this.#view.shape)} on ${this.device}${this.#disposed ? ', disposed' : ''})`;
+    return `Tensor(${this.dtype} ${show(this.#layout.shape)} on ${this.device}${this.#view ? '' : ', disposed'})`;
   }
 }
 

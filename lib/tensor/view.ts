@@ -10,15 +10,18 @@ import { Storage } from './storage.js';
 export const CONJUGATED = 1;
 export const NEGATED = 2;
 
-export interface View {
-  readonly storage: Storage;
-  /** In elements, like the strides. */
-  readonly offset: number;
+export interface Layout {
   readonly shape: Shape;
   readonly strides: Shape;
   readonly size: number;
   readonly dtype: DType;
   readonly flags: number;
+}
+
+export interface View extends Layout {
+  readonly storage: Storage;
+  /** In elements, like the strides. */
+  readonly offset: number;
 }
 
 export function makeView(
@@ -59,7 +62,7 @@ export function isLaidOut(view: View, strides: Shape): boolean {
 }
 
 /** Whether it is laid out in row-major order. */
-export function isPlain({ shape, strides, size, flags }: View): boolean {
+export function isPlain({ shape, strides, size, flags }: Layout): boolean {
   if (size === 0) return true;
   for (let dim = shape.length - 1, expected = 1; dim >= 0; expected *= shape[dim--]) {
     if (shape[dim] !== 1 && strides[dim] !== expected) return false;

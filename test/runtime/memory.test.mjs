@@ -113,6 +113,17 @@ deviceTest('the garbage collector frees dropped tensors, but not one that a view
   t.is(await view.item(), 4);
 });
 
+deviceTest('a disposed tensor that is kept does not hold what a forgotten view shares', async (t, device) => {
+  await collectGarbage();
+  const before = allocatedBytes(device);
+  const x = ws.zeros([10, 100], { device });
+  (() => x.transpose())();
+  x.dispose();
+  await collectGarbage();
+  t.is(allocatedBytes(device), before);
+  t.deepEqual([x.shape, x.dtype, x.device], [[10, 100], 'float32', device]);
+});
+
 deviceTest('a tensor may be disposed with work queued on it, on any stream', async (t, device) => {
   const size = 10_000;
   for (const stream of [ws.currentStream(device), new ws.Stream(device)]) {
