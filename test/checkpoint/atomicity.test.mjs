@@ -1,6 +1,15 @@
 import { execFile, spawn } from 'node:child_process';
 import { once } from 'node:events';
-import { chmodSync, lstatSync, mkdirSync, readdirSync, statSync, symlinkSync, writeFileSync } from 'node:fs';
+import {
+  chmodSync,
+  lstatSync,
+  mkdirSync,
+  readdirSync,
+  statSync,
+  symlinkSync,
+  utimesSync,
+  writeFileSync,
+} from 'node:fs';
 import { basename, dirname, join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
@@ -131,5 +140,19 @@ cpuTest('what a killed process with the same pid left behind is removed', async 
   await saving;
   writeFileSync(join(dirname(path), partial.replace(/(-\d+)\.\d+-/, '$1.1-')), '');
   await saveValue(path, 2, device);
+  assertAlone(t, path);
+});
+
+cpuTest("another host's partial file is removed once it has lain still for an hour", async (t, device) => {
+  const path = checkpointPath(t);
+  const saving = saveValue(path, 1, device);
+  const foreign = readdirSync(dirname(path))[0].replace(/-\w{12}(-\d+\.)/, '-anotherhost$1');
+  await saving;
+  writeFileSync(join(dirname(path), foreign), '');
+  await saveValue(path, 2, device);
+  t.true(readdirSync(dirname(path)).includes(foreign));
+  const longAgo = new Date(Date.now() - 3_700_000);
+  utimesSync(join(dirname(path), foreign), longAgo, longAgo);
+  await saveValue(path, 3, device);
   assertAlone(t, path);
 });

@@ -37,7 +37,10 @@ const BAD_FILES = {
   'a header that is not JSON': [safetensorsBytes('{"a":'), /not valid JSON/],
   'a header that is not UTF-8': [safetensorsBytes(Buffer.from('{"\xff":1}', 'latin1')), /not valid JSON/],
   'a header that is a list': [safetensorsBytes('[]'), /not a JSON object/],
-  'a deeply nested header': [safetensorsBytes(`{"a":${'['.repeat(1e5)}${']'.repeat(1e5)}}`), /tensor 'a'|JSON/],
+  'a deeply nested header': [
+    safetensorsBytes(`{"a":${'['.repeat(1e5)}${']'.repeat(1e5)}}`),
+    /nests more than 128 deep/,
+  ],
   'metadata that is not text': [withHeader({ __metadata__: { step: 3 } }), /__metadata__ is not a map of strings/],
   'an entry that is null': [withHeader({ b: null }), /tensor 'b' is described by null/],
   'an unknown dtype': [withB({ dtype: 'F8_E4M3' }), /tensor 'b' has the unsupported dtype 'F8_E4M3'/],
@@ -149,4 +152,10 @@ deviceTest('bad arguments are named, and nothing is written', async (t, device) 
   await assertRejects(t, ws.load(path, { dtype: 'float32' }), 'ERR_INVALID_ARGUMENT', /unknown option 'dtype'/);
   assertInvalid(t, () => ws.Graph.capture(() => void ws.save(path, { x }), device), /^save/);
   t.deepEqual(readdirSync(dirname(path)), []);
+});
+
+cpuTest('brackets inside a name do not count as nesting', async (t, device) => {
+  const [path, name] = [checkpointPath(t), `\\"${'['.repeat(200)}`];
+  await ws.save(path, { [name]: ws.zeros([1], { device }) });
+  t.deepEqual(Object.keys((await ws.load(path, { device })).tensors), [name]);
 });

@@ -21,6 +21,7 @@ const FILE_DTYPES: Record<DType, string> = {
   complex64: 'C64',
 };
 
+const DEEPEST_NESTING = 128;
 const METADATA = '__metadata__';
 /** In the metadata: a JSON list of [stored, true] names, for tensors whose names the format cannot hold. */
 const RENAMED = 'warpstep.renamed';
@@ -115,9 +116,22 @@ function isCounts(value: unknown): value is number[] {
   return Array.isArray(value) && value.every((item) => Number.isSafeInteger(item) && (item as number) >= 0);
 }
 
+/** JSON.parse would take seconds and gigabytes over a long run of brackets. */
+function refuseDeepNesting(text: string): string {
+  for (let at = 0, depth = 0, quoted = false; at < text.length; at++) {
+    const character = text[at];
+    if (character === '"') quoted = !quoted;
+    else if (quoted) at += character === '\\' ? 1 : 0;
+    else if (character === ']' || character === '}') depth--;
+    else if ((character === '[' || character === '{') && ++depth > DEEPEST_NESTING)
+      throw new Error(`it nests more than ${DEEPEST_NESTING} deep`);
+  }
+  return text;
+}
+
 function parseJson(what: string, decode: () => string): unknown {
   try {
-    return JSON.parse(decode());
+    return JSON.parse(refuseDeepNesting(decode()));
   } catch (error) {
     throw new FormatProblem(`${what} is not valid JSON (${messageOf(error)})`);
   }

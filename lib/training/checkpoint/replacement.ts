@@ -12,7 +12,7 @@ import {
   rmSync,
   statSync,
 } from 'node:fs';
-import { open, readdir, rename, rm } from 'node:fs/promises';
+import { open, readdir, rename, rm, stat } from 'node:fs/promises';
 import { hostname } from 'node:os';
 import { basename, dirname, isAbsolute, join } from 'node:path';
 import { promisify } from 'node:util';
@@ -20,6 +20,8 @@ import { invalid, show } from '../../runtime/errors.js';
 
 // In /proc/PID/stat, counted from the field after the name.
 const START_TIME_FIELD = 19;
+// Another host's processes cannot be seen, so its writer counts as gone after this long without a write.
+const LONGEST_PAUSE_MS = 3_600_000;
 
 /** The latest replacement of each path, so that those under way together land in the order they began. */
 const latest = new Map<string, Promise<unknown>>();
@@ -42,6 +44,10 @@ function writerName(pid: number): string {
   }
 }
 
+const tagOf = (text: string) => createHash('sha256').update(text).digest('hex').slice(0, 12);
+
+export const isPartialFile = (path: string): boolean => /^\.warpstep-.*\.partial$/.test(basename(path));
+
 export class Replacement {
   readonly descriptor: number;
   readonly #target: string;
@@ -53,15 +59,9 @@ export class Replacement {
     if (path.endsWith('/') || (existing && !existing.isFile()))
       throw invalid('save', `expected path to name a regular file, got ${show(path)}`);
     this.#target = realTarget(path);
-    const tag = createHash('sha256')
-      .update(`${hostname()}/${basename(this.#target)}`)
-      .digest('hex')
-      .slice(0, 12);
-    this.#prefix = `.warpstep-${tag}-`;
-    this.#partial = join(
-      dirname(this.#target),
-      `${this.#prefix}${writerName(process.pid)}-${randomBytes(4).toString('hex')}.partial`,
-    );
+    this.#prefix = `.warpstep-${tagOf(basename(this.#target))}-`;
+    const writer = `${tagOf(hostname())}-${writerName(process.pid)}`;
+    this.#partial = join(dirname(this.#target), `${this.#prefix}${writer}-${randomBytes(4).toString('hex')}.partial`);
     this.descriptor = openSync(this.#partial, 'wx', existing ? 0o600 : 0o666);
     if (existing) fchmodSync(this.descriptor, existing.mode);
   }
@@ -94,10 +94,15 @@ export class Replacement {
   async #removeAbandoned(): Promise<void> {
     const directory = dirname(this.#target);
     const names = await readdir(directory).catch(() => []);
-    const abandoned = names.filter((name) => {
-      const writer = name.startsWith(this.#prefix) ? name.slice(this.#prefix.length).split('-')[0] : undefined;
-      return writer !== undefined && writer !== writerName(parseInt(writer));
-    });
-    await Promise.allSettled(abandoned.map((name) => rm(join(directory, name))));
+    const removeIfAbandoned = async (name: string) => {
+      const [host, writer] = name.slice(this.#prefix.length).split('-');
+      const path = join(directory, name);
+      const abandoned =
+        host === tagOf(hostname())
+          ? writer !== writerName(parseInt(writer))
+          : Date.now() - (await stat(path)).mtimeMs > LONGEST_PAUSE_MS;
+      if (abandoned) await rm(path);
+    };
+    await Promise.allSettled(names.filter((name) => name.startsWith(this.#prefix)).map(removeIfAbandoned));
   }
 }
