@@ -1,6 +1,7 @@
 // Trains a classifier on Fashion-MNIST, in mixed precision on a GPU. It runs unchanged on several ranks:
 //   npx warpstep run --nproc 2 examples/fashion-mnist/train.mjs
-import { existsSync } from 'node:fs';
+import { accessSync, constants, existsSync } from 'node:fs';
+import { dirname } from 'node:path';
 import { parseArgs } from 'node:util';
 import * as ws from 'warpstep';
 import { loadCheckpoint, saveCheckpoint } from './checkpoint.mjs';
@@ -23,12 +24,14 @@ async function main() {
   if (args.resume && !args.checkpoint) throw new Error('--resume needs --checkpoint FILE');
   if (args.checkpoint && !args.resume && existsSync(args.checkpoint))
     throw new Error(`${args.checkpoint} exists; add --resume to go on from it, or remove it`);
+
   const { training, validation } = readDataset(args.data);
   const stepsPerEpoch = Math.floor(training.labels.length / BATCH);
   if (stepsPerEpoch === 0) throw new Error(`training takes at least ${BATCH} images`);
 
   const group = await ws.initProcessGroup();
   const log = group.rank === 0 ? console.log : () => undefined;
+  if (args.checkpoint && group.rank === 0) accessSync(dirname(args.checkpoint), constants.W_OK);
   const onGpu = group.device !== 'cpu';
   const dtype = onGpu ? 'float16' : 'float32';
   log(`training on ${group.device} (${ws.deviceName()}) in ${dtype}, ${group.worldSize} rank(s)`);

@@ -50,6 +50,12 @@ cpuTest('bad options are refused', async (t, device) => {
   await assertRefused(t, device, ['--epoch', '1'], /Unknown option '--epoch'/);
 });
 
+cpuTest('a checkpoint in a missing folder is refused before training', async (t, device) => {
+  const { code, stdout, stderr } = await runExample(device, ['--checkpoint', `${checkpointPath(t)}/missing/run`]);
+  t.deepEqual({ code, stdout }, { code: 1, stdout: '' });
+  t.regex(stderr, /ENOENT.*missing/);
+});
+
 cpuTest('a checkpoint is not overwritten when --resume is left out', async (t, device) => {
   const path = checkpointPath(t);
   writeFileSync(path, 'precious');
