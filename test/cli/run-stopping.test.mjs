@@ -1,12 +1,13 @@
 // How `warpstep run` passes signals on, and how it ends its ranks and their children.
 import { setTimeout as sleep } from 'node:timers/promises';
 import test from 'ava';
+import { temporaryFolder } from '../helpers/files.mjs';
 import { isRunning, launch, until } from '../helpers/ranks-launcher.mjs';
 import { fixturePath } from '../helpers/ranks-process.mjs';
 
 /** Starts a rank for each role of the puppet, and waits until all listen for signals. */
-async function stage(t, roles, options = []) {
-  const run = launch(t, ['--nproc', roles.length, ...options, fixturePath('puppet.mjs'), ...roles]);
+async function stage(t, roles, options = [], env = {}) {
+  const run = launch(t, ['--nproc', roles.length, ...options, fixturePath('puppet.mjs'), ...roles], env);
   const lines = await run.printed(/\[rank (\d+)\] pids (\d+) (\d+)/g, roles.length);
   const families = lines.sort((a, b) => a[1] - b[1]).map((line) => line.slice(2).map(Number));
   return Object.assign(run, {
@@ -70,6 +71,13 @@ for (const [role, code, message] of [
     await run.assertNobodyLeft();
   });
 }
+
+test('a rank that is saving after another failed is not cut short', async (t) => {
+  const run = await stage(t, ['rescues', 'fails'], [], { FOLDER: temporaryFolder(t) });
+  run.cue();
+  await run.assertExit(t, 3);
+  t.deepEqual(run.saidBy(0), ['saved']);
+});
 
 test('ranks that ignore SIGTERM are killed after the grace period, with their children', async (t) => {
   const run = await stage(t, ['stubborn', 'fails'], ['--grace-ms', 300]);

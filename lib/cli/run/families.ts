@@ -1,5 +1,7 @@
 // A family is a rank and whatever it has started: the POSIX process group that the rank leads, named by its pid.
+import { readdirSync, readlinkSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { isPartialFile } from '../../training/checkpoint/replacement.js';
 
 const POLL_MS = 20;
 
@@ -27,5 +29,16 @@ export async function stopFamily(leader: number, graceMs: number): Promise<void>
       return;
     }
     await sleep(POLL_MS);
+  }
+}
+
+/** Whether the rank has a checkpoint open for writing. */
+export function isSaving(leader: number): boolean {
+  const folder = `/proc/${leader}/fd`;
+  try {
+    return readdirSync(folder).some((descriptor) => isPartialFile(readlinkSync(`${folder}/${descriptor}`)));
+  } catch {
+    // A file or the process has just gone; the caller asks again.
+    return false;
   }
 }

@@ -7,7 +7,7 @@ import { invalid, messageOf, show } from '../../runtime/errors.js';
 
 export const OP = 'warpstep run';
 const DEFAULT_GRACE_MS = 30_000;
-const LONGEST_TIMER_MS = 2 ** 31 - 1;
+export const LONGEST_TIMER_MS = 2 ** 31 - 1;
 
 export const HELP = `Usage: warpstep run --nproc N [options] script.js [arguments of the script]
 

@@ -6,9 +6,9 @@ import { join } from 'node:path';
 import type { Readable, Writable } from 'node:stream';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { messageOf } from '../../runtime/errors.js';
-import { askToStop, signalFamily, stopFamily } from './families.js';
+import { askToStop, isSaving, signalFamily, stopFamily } from './families.js';
 import { copyLabelled } from './labels.js';
-import { OP } from './options.js';
+import { LONGEST_TIMER_MS, OP } from './options.js';
 
 const STOP_SIGNALS = ['SIGINT', 'SIGTERM', 'SIGHUP', 'SIGQUIT'] as const;
 const USER_SIGNALS = ['SIGUSR1', 'SIGUSR2'] as const;
@@ -16,6 +16,8 @@ const USER_SIGNALS = ['SIGUSR1', 'SIGUSR2'] as const;
 const ECHO_MS = 500;
 // For what a rank left running when it ended.
 const LEFTOVER_GRACE_MS = 2000;
+const QUIET_MS = 5000;
+const POLL_MS = 50;
 const DRAIN = { turns: 100, pauseMs: 20 };
 
 const ignore = () => undefined;
@@ -79,17 +81,37 @@ class Job {
     // Ranks that were already asked to stop may be saving, and another signal could cut that short.
     const stopsOthers = !this.#deadline && this.#running.size > 0;
     console.error(`${OP}: ${what}${stopsOthers ? '; stopping the others' : ''}`);
-    if (stopsOthers) this.#stop('SIGTERM');
+    if (!stopsOthers) return;
+    const quietMs = Math.min(QUIET_MS, this.graceMs);
+    this.#killAfter(quietMs + this.graceMs);
+    for (const [child, { pid }] of this.#running) void this.#stopOnceQuiet(child, pid, quietMs);
+  }
+
+  /** A survivor hears of the failure from its group, and SIGTERM would end it before it could save and exit. */
+  async #stopOnceQuiet(child: ChildProcess, pid: number, quietMs: number): Promise<void> {
+    let quietSince = performance.now();
+    while (this.#running.has(child) && performance.now() - quietSince < quietMs) {
+      await sleep(POLL_MS);
+      if (isSaving(pid)) quietSince = performance.now();
+    }
+    if (this.#running.has(child)) askToStop(pid);
   }
 
   #stop(signal: NodeJS.Signals): void {
     for (const { pid } of this.#running.values()) askToStop(pid, signal);
-    this.#deadline ??= setTimeout(() => {
-      for (const { rank, pid } of this.#running.values()) {
-        console.error(`${OP}: rank ${rank} did not stop within ${this.graceMs} ms (--grace-ms); killing it`);
-        signalFamily(pid, 'SIGKILL');
-      }
-    }, this.graceMs).unref();
+    this.#killAfter(this.graceMs);
+  }
+
+  #killAfter(delayMs: number): void {
+    this.#deadline ??= setTimeout(
+      () => {
+        for (const { rank, pid } of this.#running.values()) {
+          console.error(`${OP}: rank ${rank} did not stop within ${this.graceMs} ms (--grace-ms); killing it`);
+          signalFamily(pid, 'SIGKILL');
+        }
+      },
+      Math.min(delayMs, LONGEST_TIMER_MS),
+    ).unref();
   }
 
   readonly forward = (signal: NodeJS.Signals): void => {
