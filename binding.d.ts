@@ -283,8 +283,19 @@ export interface Binding {
   connectGroup(group: GroupId, ncclPath: string): Promise<void>;
   /** Waits until every rank has come with the same description. */
   agree(group: GroupId, description: string): void;
-  /** The same off the JavaScript thread, after the stream's queued work; it gives every rank's note. */
-  meet(stream: StreamId, group: GroupId, description: string, note: string): Promise<string[]>;
+  /** Ranks' calls are matched by the order in which they take their turns. `agree` takes its own. */
+  takeTurn(group: GroupId): number;
+  /** Agrees off the JavaScript thread, after the stream's queued work, and gives every rank's note. */
+  meet(
+    stream: StreamId,
+    group: GroupId,
+    turn: number,
+    description: string,
+    note: string,
+    throwsLateError: boolean,
+  ): Promise<string[]>;
+  /** Every rank gets ERR_PEER_LOST with this message, unless the group has failed already. */
+  failGroup(group: GroupId, message: string): void;
   /** `count` is one rank's share. `failed` is set to 1 if the result is not valid. */
   collective(
     stream: StreamId,

@@ -90,7 +90,10 @@ export class Packer {
   }
 }
 
-/** Prepares an in-place collective over plain views, which the returned function then runs any number of times. */
+/**
+ * Prepares an in-place collective over plain views, which the returned function then runs any number of times. `rest`
+ * is what else the ranks must all do to stay alike.
+ */
 export function fuse(
   op: string,
   communicator: Communicator,
@@ -98,7 +101,7 @@ export function fuse(
   views: readonly View[],
   options: CollectiveOptions,
   owner: Resources,
-): () => void {
+): (rest?: () => void) => void {
   const description = `${kind === 'broadcast' ? `from rank ${options.root ?? 0}` : `(${options.reduction ?? 'sum'})`} ${describeList(views)}`;
   const wireOf = (index: number) =>
     options.reduction ? reducedAs(views[index].dtype, options.reduction) : views[index].dtype;
@@ -117,8 +120,10 @@ export function fuse(
       });
     };
   });
-  return () => {
-    communicator.agree(op, description);
-    for (const step of steps) step();
+  return (rest) => {
+    communicator.together(op, description, () => {
+      for (const step of steps) step();
+      rest?.();
+    });
   };
 }

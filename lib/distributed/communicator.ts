@@ -3,7 +3,7 @@ import type { GroupId } from '../../binding.js';
 import { native } from '../runtime/addon.js';
 import { Capture } from '../runtime/capture.js';
 import type { Place } from '../runtime/device.js';
-import { WarpstepError } from '../runtime/errors.js';
+import { messageOf, WarpstepError } from '../runtime/errors.js';
 import type { Owned } from '../runtime/owned.js';
 import { streamFor } from '../runtime/stream.js';
 import { copy, fill } from '../tensor/copy.js';
@@ -45,10 +45,22 @@ export class Communicator {
     if (this.#closed) throw new WarpstepError('ERR_DISPOSED', `${op}: the process group has been closed`);
   }
 
-  /** Waits until every rank has come to the same call. Collectives that follow it must be the same on all ranks. */
-  agree(op: string, what: string): void {
+  /** Waits until every rank has come to the same call. `body` then queues its collectives, the same on all ranks. */
+  together(op: string, what: string, body: () => void): void {
     this.expectOpen(op);
     if (this.group) native.agree(this.group.id, `${op} ${what}${Capture.active ? ' in a capture' : ''}`);
+    try {
+      body();
+    } catch (error) {
+      this.dropOut(op, error);
+      throw error;
+    }
+  }
+
+  /** Fails the group. The other ranks have gone ahead, so every later collective would pair with the wrong one. */
+  dropOut(op: string, cause: unknown): void {
+    if (!this.group || this.group.released) return;
+    native.failGroup(this.group.id, `rank ${this.rank} dropped out of ${op}: ${messageOf(cause)}`);
   }
 
   run(

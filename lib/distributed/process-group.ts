@@ -42,6 +42,7 @@ export class ProcessGroup implements AsyncDisposable {
   readonly communicator: Communicator;
   readonly #rendezvous: Rendezvous;
   #closing: Promise<void> | undefined;
+  #splits = Promise.resolve();
 
   private constructor(place: Place, rendezvous: Rendezvous, group: Owned<GroupId> | undefined) {
     if (typeof rendezvous !== 'object') throw invalid('ProcessGroup', 'groups are made by initProcessGroup()');
@@ -87,8 +88,9 @@ export class ProcessGroup implements AsyncDisposable {
     return launch(operands, (call) => {
       const send = given && overlaps(given, input) ? call.copyOf(input) : call.input(input);
       const receive = call.output(given) ?? call.allocate(shape, input.dtype);
-      this.communicator.agree(op, describeList([input]));
-      this.communicator.run(op, op, send, receive);
+      this.communicator.together(op, describeList([input]), () => {
+        this.communicator.run(op, op, send, receive);
+      });
       return resultOf(out, receive);
     });
   }
@@ -109,8 +111,9 @@ export class ProcessGroup implements AsyncDisposable {
       const send = dtype === input.dtype ? call.input(input) : call.copyOf(input, undefined, dtype);
       const result = given ?? call.allocate(shape, input.dtype);
       const receive = call.output(result, { dtype });
-      this.communicator.agree(op, `(${reduction}) ${describeList([input])}`);
-      this.communicator.run(op, op, send, receive, { reduction });
+      this.communicator.together(op, `(${reduction}) ${describeList([input])}`, () => {
+        this.communicator.run(op, op, send, receive, { reduction });
+      });
       return resultOf(chosen.out, result);
     });
   }
@@ -146,36 +149,63 @@ export class ProcessGroup implements AsyncDisposable {
     });
   }
 
-  #meet(op: string, note = ''): Promise<string[]> {
+  /** Resolves when every rank has called it and finished the work on its current stream. */
+  barrier(): Promise<void> {
+    const op = 'barrier';
     refuseInCapture(op, WOULD_WAIT);
     this.communicator.expectOpen(op);
     const { group, place } = this.communicator;
     const stream = streamFor(op, place);
-    return group ? native.meet(stream, group.id, op, note) : native.synchronizeStream(stream).then(() => [note]);
-  }
-
-  /** Resolves when every rank has called it and finished the work on its current stream. */
-  barrier(): Promise<void> {
-    return this.#meet('barrier').then(() => undefined);
+    if (!group) return native.synchronizeStream(stream);
+    return native.meet(stream, group.id, native.takeTurn(group.id), op, '', true).then(() => undefined);
   }
 
   /** Ranks that pass the same colour form a new group, in their present order. Every rank calls it. */
   async split(color: number): Promise<ProcessGroup> {
-    const own = String(expectNumber('split', 'color', color, INTEGER));
-    const members = (await this.#meet('split', own)).flatMap((other, rank) => (other === own ? [rank] : []));
+    const op = 'split';
+    const own = String(expectNumber(op, 'color', color, INTEGER));
+    refuseInCapture(op, WOULD_WAIT);
+    this.communicator.expectOpen(op);
     const { group, place } = this.communicator;
-    // The new group's first rank hosts it, at the address by which it reaches this one.
-    const address = group ? native.groupEndpoint(group.id).localAddress : this.#rendezvous.address;
+    if (!group) return ProcessGroup.connect(place, this.#rendezvous);
+
+    // Both rounds take their turns now, since what follows an await comes in another order on each rank.
+    const [first, second] = [native.takeTurn(group.id), native.takeTurn(group.id)];
+    const meet = (turn: number, note: string) => {
+      this.communicator.expectOpen(op);
+      return native.meet(streamFor(op, place), group.id, turn, op, note, false);
+    };
+    // Groups start one at a time, in the same order on every rank.
+    const formed = Promise.all([meet(first, own), this.#splits]).then(([colors]) => {
+      const members = colors.flatMap((other, rank) => (other === own ? [rank] : []));
+      return this.#formWith(members, group, (endpoint) => meet(second, endpoint));
+    });
+    this.#splits = Promise.allSettled([formed]).then(() => undefined);
+    return formed;
+  }
+
+  /** The new group's first rank hosts it, at the address by which it reaches this one. */
+  async #formWith(
+    members: number[],
+    parent: Owned<GroupId>,
+    share: (endpoint: string) => Promise<string[]>,
+  ): Promise<ProcessGroup> {
+    const { place } = this.communicator;
+    this.communicator.expectOpen('split');
+    const address = native.groupEndpoint(parent.id).localAddress;
     const plan = { ...this.#rendezvous, rank: members.indexOf(this.rank), worldSize: members.length, address, port: 0 };
-    const hosted = plan.rank === 0 ? createGroup(place, plan) : undefined;
+    let hosted: Owned<GroupId> | undefined;
+    let endpoints: string[];
     try {
-      const endpoints = await this.#meet('split', `${address} ${hosted ? native.groupEndpoint(hosted.id).port : 0}`);
-      const [host, port] = endpoints[members[0]].split(' ');
-      return await ProcessGroup.connect(place, { ...plan, address: host, port: Number(port) }, hosted);
+      if (plan.rank === 0) hosted = createGroup(place, plan);
+      endpoints = await share(`${address} ${hosted ? native.groupEndpoint(hosted.id).port : 0}`);
     } catch (error) {
       hosted?.dispose();
+      this.communicator.dropOut('split', error);
       throw error;
     }
+    const [host, port] = endpoints[members[0]].split(' ');
+    return ProcessGroup.connect(place, { ...plan, address: host, port: Number(port) }, hosted);
   }
 
   /** Lets queued collectives finish, then leaves the group. Graphs that use it can no longer be replayed. */

@@ -183,8 +183,9 @@ export class SyncBatchNorm implements Disposable {
     const moments = call.allocate([MOMENT_ROWS, this.#channels], 'float64');
     const gathered = call.allocate([communicator.worldSize, ...moments.shape], 'float64');
     native.batchNormMoments(...layout.on(call), slot(input), slot(moments));
-    communicator.agree(call.op, `of ${this.#channels} channels`);
-    communicator.run(call.op, 'allGather', moments, gathered);
+    communicator.together(call.op, `of ${this.#channels} channels`, () => {
+      communicator.run(call.op, 'allGather', moments, gathered);
+    });
     return gathered;
   }
 
@@ -219,9 +220,10 @@ export class SyncBatchNorm implements Disposable {
       const inputs = () => [...layout.on(call), slot(dy), slot(x), this.#relu] as const;
       const parameterGrads = () => [optionalSlot(weightGrad), optionalSlot(biasGrad), accumulate] as const;
       if (communicator) {
-        communicator.agree(op, `of ${this.#channels} channels in ${layout.wide}`);
-        native.batchNormGradientSums(...inputs(), ...parameterGrads(), slot(statistics), slot(corrections));
-        communicator.run(op, 'allReduce', corrections, corrections);
+        communicator.together(op, `of ${this.#channels} channels in ${layout.wide}`, () => {
+          native.batchNormGradientSums(...inputs(), ...parameterGrads(), slot(statistics), slot(corrections));
+          communicator.run(op, 'allReduce', corrections, corrections);
+        });
         native.batchNormInputGradient(...inputs(), slot(statistics), slot(corrections), slot(dx));
       } else {
         native.batchNormBackwardAlone(...inputs(), slot(statistics), slot(corrections), slot(dx), ...parameterGrads());

@@ -83,21 +83,35 @@ WS_EXPORT(connectGroup) {
 WS_EXPORT(agree) {
   auto& session = call.object<Group>().session();
   const std::string description = call.string();
-  session.agree(session.takeTurn(), description);
+  // A worker that is being terminated can run no JavaScript, and its thread cannot end while it waits here.
+  const auto isTerminated = [env = call.env()] {
+    napi_value result = nullptr;
+    return napi_coerce_to_bool(env, env.Undefined(), &result) != napi_ok;
+  };
+  session.agree(session.takeTurn(), description, "", std::nullopt, isTerminated);
+}
+
+WS_EXPORT(takeTurn) { call.returnsNumber(double(call.object<Group>().session().takeTurn())); }
+
+WS_EXPORT(failGroup) {
+  auto& session = call.object<Group>().session();
+  session.channel().fail({"ERR_PEER_LOST", call.string()});
 }
 
 WS_EXPORT(meet) {
   Stream& stream = call.stream();
   auto& group = call.object<Group>();
+  const uint64_t turn = call.count();
   const std::string description = call.string(), note = call.string();
+  const bool throwsLateError = call.flag();
   require(!stream.capturing(), "a capture cannot be waited for");
   const auto drained = std::make_shared<Latch>();
   const LateError late = noLateError();
-  stream.runOnHost(stream.device().faults().collectInto(late));
+  if (throwsLateError) stream.runOnHost(stream.device().faults().collectInto(late));
   stream.runOnHost([drained] { drained->open(); });
   promiseOf(
       call, group,
-      [=, turn = group.session().takeTurn()](group::Session& session) {
+      [=](group::Session& session) {
         while (!drained->waitFor(group::kTick)) {
           if (const auto failure = session.channel().failure()) session.throwFailure(*failure);
         }

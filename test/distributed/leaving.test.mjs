@@ -46,3 +46,25 @@ rankTests(
     'so does a rank that closes the group early': leaving(0, (_, rank) => rank.run(({ group }) => group.close())),
   },
 );
+
+rankTests(
+  { cpu: [2, 3], gpu: [2] },
+  {
+    async 'a group that is closed can be formed again at once on the same port'(t, world) {
+      const rejoin = async ({ rank, device, join, leave, rollCall }, invitation) => {
+        await leave();
+        const sums = [];
+        for (let round = 0; round < (device === 'cpu' ? 12 : 2); round++) {
+          await join(invitation);
+          sums.push(await rollCall());
+          // So that the others come back while the old rendezvous is still there.
+          if (rank === 0 && round % 2 === 0) await new Promise((resolve) => setTimeout(resolve, 100));
+          await leave();
+        }
+        return [...new Set(sums)];
+      };
+      for (const sums of await world.run(rejoin, await world.invitation()))
+        t.deepEqual(sums, [(world.size * (world.size + 1)) / 2]);
+    },
+  },
+);

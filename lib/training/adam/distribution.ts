@@ -8,8 +8,8 @@ import type { Configuration } from './options.js';
 export interface Distribution {
   /** What this rank steps. */
   readonly parts: readonly Part[];
-  /** Leaves each part's gradient averaged over the ranks. */
-  averageGradients(): void;
+  /** Averages each part's gradient over the ranks, and then calls `step`. */
+  withAveragedGradients(step: () => void): void;
   /** Only where ranks step different parts. */
   readonly sharding?: {
     /** Rank and world size. */
@@ -26,8 +26,10 @@ export function replicate({ op, communicator, parameters }: Configuration, owner
   const grads = [...new Set(parameters.map(({ grad }) => grad))];
   return {
     parts: parameters.map((parameter, index) => ({ ...parameter, index, start: 0 })),
-    averageGradients: communicator
+    withAveragedGradients: communicator
       ? fuse(`${op}.step`, communicator, 'allReduce', grads, { reduction: 'mean' }, owner)
-      : () => undefined,
+      : (step) => {
+          step();
+        },
   };
 }

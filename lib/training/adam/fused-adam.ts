@@ -157,17 +157,18 @@ export class FusedAdam implements Disposable {
         optionalSlot(sumOfSquares),
       );
     };
-    distribution.averageGradients();
-    if (sharding && configuration.measuresNorm) {
-      withTemporary(op, place, [], 'float64', (sumOfSquares) => {
-        native.adamMeasure(stream, table.id, slot(control.lossScale), slot(sumOfSquares));
-        sharding.sumAcrossRanks(sumOfSquares);
-        update(sumOfSquares);
-      });
-    } else {
-      update();
-    }
-    sharding?.publish(control.skipFlag);
+    distribution.withAveragedGradients(() => {
+      if (sharding && configuration.measuresNorm) {
+        withTemporary(op, place, [], 'float64', (sumOfSquares) => {
+          native.adamMeasure(stream, table.id, slot(control.lossScale), slot(sumOfSquares));
+          sharding.sumAcrossRanks(sumOfSquares);
+          update(sumOfSquares);
+        });
+      } else {
+        update();
+      }
+      sharding?.publish(control.skipFlag);
+    });
   }
 
   /** Zeroes every gradient in one launch. */

@@ -43,26 +43,27 @@ export class ShardedAdam extends FusedAdam {
     const stateOf = new Map(states.map((state) => [state.index, state]));
 
     return launch({ op, place }, (call) => {
-      communicator.agree(op, `of ${parameters.length} parameters`);
       const full = new Map<string, View>(control.state().map(([key, view]) => [key, call.copyOf(view)]));
       parameters.forEach(({ value }, index) => {
         if (value.size > 0) return;
         for (const field of fieldsFor(value.dtype))
           full.set(stateKey(index, field), call.allocate(value.shape, wideOf(value.dtype)));
       });
-      for (const { bucket, parts, outgoing } of shares) {
-        const { dtype } = parameters[bucket.members[0].index].value;
-        const own = call.allocate(outgoing.shape, wideOf(dtype));
-        fill(op, own, 0);
-        for (const field of fieldsFor(dtype)) {
-          for (const [offset, { index, value }] of parts)
-            copy(op, segment(own, offset, value.shape), stateOf.get(index)?.[field] as View);
-          const all = call.allocate([bucket.size], own.dtype);
-          communicator.run(op, 'allGather', own, all);
-          for (const { index, offset } of bucket.members)
-            full.set(stateKey(index, field), segment(all, offset, parameters[index].value.shape));
+      communicator.together(op, `of ${parameters.length} parameters`, () => {
+        for (const { bucket, parts, outgoing } of shares) {
+          const { dtype } = parameters[bucket.members[0].index].value;
+          const own = call.allocate(outgoing.shape, wideOf(dtype));
+          fill(op, own, 0);
+          for (const field of fieldsFor(dtype)) {
+            for (const [offset, { index, value }] of parts)
+              copy(op, segment(own, offset, value.shape), stateOf.get(index)?.[field] as View);
+            const all = call.allocate([bucket.size], own.dtype);
+            communicator.run(op, 'allGather', own, all);
+            for (const { index, offset } of bucket.members)
+              full.set(stateKey(index, field), segment(all, offset, parameters[index].value.shape));
+          }
         }
-      }
+      });
       return shareAll(full);
     });
   }

@@ -95,13 +95,15 @@ export class Shards implements Distribution {
     return { bucket, parts, averaged, outgoing, grads: packer('grad'), values: packer('value') };
   }
 
-  averageGradients(): void {
-    this.communicator.agree(this.#op, this.#description);
-    for (const { grads, averaged } of this.shares) {
-      grads.withPacked(averaged.dtype, (flat) => {
-        this.communicator.run(this.#op, 'reduceScatter', flat, averaged, { reduction: 'mean' });
-      });
-    }
+  withAveragedGradients(step: () => void): void {
+    this.communicator.together(this.#op, this.#description, () => {
+      for (const { grads, averaged } of this.shares) {
+        grads.withPacked(averaged.dtype, (flat) => {
+          this.communicator.run(this.#op, 'reduceScatter', flat, averaged, { reduction: 'mean' });
+        });
+      }
+      step();
+    });
   }
 
   #publish(skipFlag: View): void {

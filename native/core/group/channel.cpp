@@ -74,6 +74,8 @@ std::vector<std::string> Channel::exchange(Round round, std::string part, std::o
     }
     if (deadline && Clock::now() - began > deadline->patience)
       throw failLocked(timedOut(nameRanks(worldSize, missing), *deadline));
+    if (deadline && deadline->isTerminated && deadline->isTerminated())
+      throw failLocked({"ERR_PEER_LOST", "the thread of rank " + std::to_string(membership_.rank) + " was terminated"});
     // The channel's thread sends the rest of a long part too, but only from its next tick on.
     connection_->flush();
     changed_.wait_for(lock, connection_->hasUnsent() ? milliseconds(1) : kTick);
@@ -188,6 +190,8 @@ void Channel::stop() {
   lock.unlock();
   if (thread_.joinable()) thread_.join();
   lock.lock();
+  // Once the hub has seen this rank go, a new rendezvous on its port cannot be mistaken for a duplicate.
+  if (connection_ && !peers_[0].left) connection_->hangUp();
   connection_.reset();
 }
 

@@ -47,6 +47,8 @@ class Channel {
   struct Deadline {
     const std::string& call;
     milliseconds patience;
+    // Asked at every tick, about the thread that waits.
+    std::function<bool()> isTerminated = {};
   };
   // Every rank's part of a round, by rank.
   std::vector<std::string> exchange(Round round, std::string part, std::optional<Deadline> deadline);

@@ -19,7 +19,11 @@ bool matches(const std::string& offered, const Key& key) {
 }  // namespace
 
 Hub::Hub(const Endpoint& endpoint, int worldSize, const Key& key)
-    : key_(key), listener_(listenOn(endpoint)), members_(worldSize), roster_(worldSize, '\0') {
+    : key_(key),
+      listener_(listenOn(endpoint)),
+      port_(listener_->localEndpoint().port),
+      members_(worldSize),
+      roster_(worldSize, '\0') {
   thread_ = std::thread([this] { ignoringErrors([&] { serve(); }); });
 }
 
@@ -45,7 +49,8 @@ void Hub::serve() {
 }
 
 void Hub::waitForTraffic() {
-  std::vector<pollfd> interests{{listener_->descriptor(), POLLIN, 0}};
+  std::vector<pollfd> interests;
+  if (listener_) interests.push_back({listener_->descriptor(), POLLIN, 0});
   for (const auto& visitor : visitors_) interests.push_back(visitor.connection->interest());
   for (const auto& member : members_) {
     if (member.connection) interests.push_back(member.connection->interest());
@@ -55,7 +60,7 @@ void Hub::waitForTraffic() {
 
 void Hub::admitVisitors() {
   // A few at a time, so that a flood cannot push a rank out before its hello has been read.
-  for (size_t i = 0; i < kSpareVisitors / 4; ++i) {
+  for (size_t i = 0; listener_ && i < kSpareVisitors / 4; ++i) {
     auto connection = acceptFrom(*listener_);
     if (!connection) break;
     visitors_.push_back({std::move(connection), Clock::now() + kTimeToSayHello});
@@ -107,6 +112,8 @@ void Hub::hearMember(int rank) {
     }
   }
   if (member.connection->hasEnded() || member.connection->silence() > kSilenceLimit) {
+    // The job is ending, so whoever comes next is looking for the one after it.
+    if (roster_.find('\0') == std::string::npos) listener_.reset();
     member.connection.reset();
     broadcast({FrameType::Left, rank});
   }

@@ -16,7 +16,7 @@ class Hub {
   // Delivers what has been relayed so far.
   ~Hub();
 
-  int port() const { return listener_->localEndpoint().port; }
+  int port() const { return port_; }
 
  private:
   struct Member {
@@ -38,6 +38,7 @@ class Hub {
 
   const Key key_;
   std::unique_ptr<Socket> listener_;
+  const int port_;
   std::vector<Member> members_;
   std::string roster_;
   std::deque<Visitor> visitors_;

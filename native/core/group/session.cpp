@@ -45,10 +45,11 @@ void Session::throwFailure(const Error& error) {
 }
 
 std::vector<std::string> Session::agree(uint64_t turn, const std::string& description, const std::string& note,
-                                        std::optional<milliseconds> patience) {
+                                        std::optional<milliseconds> patience, std::function<bool()> isTerminated) {
   try {
-    const auto parts = channel_.exchange({kAgreementRounds, turn}, description + '\0' + note,
-                                         Channel::Deadline{description, patience.value_or(membership().timeout)});
+    const auto parts = channel_.exchange(
+        {kAgreementRounds, turn}, description + '\0' + note,
+        Channel::Deadline{description, patience.value_or(membership().timeout), std::move(isTerminated)});
     const auto descriptionOf = [&](size_t rank) { return parts[rank].substr(0, parts[rank].find('\0')); };
     std::vector<std::string> notes;
     for (size_t rank = 0; rank < parts.size(); ++rank) {

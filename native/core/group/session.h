@@ -49,7 +49,7 @@ class Session : public std::enable_shared_from_this<Session> {
   uint64_t takeTurn() { return turns_++; }
   // Fails the group unless every rank gives the same description. Returns every rank's note.
   std::vector<std::string> agree(uint64_t turn, const std::string& description, const std::string& note = "",
-                                 std::optional<milliseconds> patience = {});
+                                 std::optional<milliseconds> patience = {}, std::function<bool()> isTerminated = {});
 
   void expectHealthy();
   // A collective is being queued, or replayed. Ranks number their collectives alike.

@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 constexpr int kConnectWaitMs = 1000;
+constexpr milliseconds kHangUpWait{1000};
 
 auto parse(const Endpoint& endpoint) {
   addrinfo hints{}, *found = nullptr;
@@ -99,6 +100,14 @@ std::vector<Frame> Connection::receive(size_t maxPayload) {
   }
   inbox_.erase(0, used);
   return frames;
+}
+
+void Connection::hangUp() {
+  shutdown(descriptor(), SHUT_WR);
+  for (const auto deadline = Clock::now() + kHangUpWait; !ended_ && Clock::now() < deadline; receive(kMaxPayload)) {
+    pollfd readable{descriptor(), POLLIN, 0};
+    poll(&readable, 1, int(kTick.count()));
+  }
 }
 
 std::unique_ptr<Socket> listenOn(const Endpoint& endpoint) {

@@ -45,6 +45,8 @@ class Connection : public Socket {
 
   // The frames that have arrived. A malformed one or a longer payload than `maxPayload` ends the connection.
   std::vector<Frame> receive(size_t maxPayload);
+  // Ends this side, and waits a moment for the other to end too.
+  void hangUp();
   bool hasEnded() const { return ended_; }
   Clock::duration silence() const { return lastListened_ - lastHeard_; }
 
