@@ -10,7 +10,13 @@ namespace warpstep::cuda {
 namespace {
 
 // Tuned on an H200.
-constexpr int kThreads = 128, kTileBytes = 20480, kNoteBytes = 8192, kBlocksPerMultiprocessor = 80;
+constexpr int kThreads = 128, kTileBytes = 20480, kNoteBytes = 8192;
+// 16-bit logits trade a little bandwidth for instructions: a block takes several tiles, and stores their positives
+// outside the loop over packs.
+template <class T>
+constexpr bool kSavesInstructions = sizeof(T) == 2;
+template <class T>
+constexpr int kBlocksPerMultiprocessor = kSavesInstructions<T> ? 32 : 80;
 constexpr int kIgnoredRow = -2, kNoPositive = -1;
 
 enum class Variant {
@@ -63,6 +69,13 @@ WS_DEVICE W solvePositives(const SigmoidFocal& op, const Tile& tile, const char*
   return sum;
 }
 
+// Over what its pack left there.
+template <bool General, class T, class W>
+WS_DEVICE void storePositive(const SigmoidFocal& op, const Tile& tile, const RowNote<W>& note) {
+  if (General && !op.reduced) op.loss.as<W>()[tile.first + note.positive] = note.positiveLoss;
+  if (op.grad) op.grad.as<T>()[tile.first + note.positive] = convert<T>(note.positiveGrad);
+}
+
 // The `count` elements from `first` of the tile, of which those from `split` on are in the row of `two`.
 template <bool Squared, Variant Kind, int N, class T, class W>
 WS_DEVICE W solvePack(const SigmoidFocal& op, const Tile& tile, const T* x, int first, int count, int split,
@@ -93,8 +106,7 @@ WS_DEVICE W solvePack(const SigmoidFocal& op, const Tile& tile, const T* x, int 
     if (kGeneral && op.upstream && counts(j)) grads[j] *= op.upstreamAt<W>(tile.first + first + j);
   }
 
-  // The positives are stored over the pack, by the same thread.
-  const auto store = [&](auto* out, const W(&results)[N], auto resultOf) {
+  const auto store = [&](auto* out, const W(&results)[N]) {
     using Out = std::remove_reference_t<decltype(*out)>;
     const auto rounded = Pack<Out, N>::of(results);
     // Whole packs are aligned in the gradient.
@@ -102,12 +114,13 @@ WS_DEVICE W solvePack(const SigmoidFocal& op, const Tile& tile, const T* x, int 
       rounded.store(out + first);
     else
       rounded.template store<false>(out + first, count);
-    if (unsigned(one.positive - first) < unsigned(count)) out[one.positive] = convert<Out>(resultOf(one));
-    if (!kAligned && unsigned(two.positive - first) < unsigned(count)) out[two.positive] = convert<Out>(resultOf(two));
   };
-  if (kGeneral && !op.reduced)
-    store(op.loss.as<W>() + tile.first, losses, [](const auto& note) { return note.positiveLoss; });
-  if (op.grad) store(op.grad.as<T>() + tile.first, grads, [](const auto& note) { return note.positiveGrad; });
+  if (kGeneral && !op.reduced) store(op.loss.as<W>() + tile.first, losses);
+  if (op.grad) store(op.grad.as<T>() + tile.first, grads);
+  if constexpr (!kSavesInstructions<T>) {
+    if (unsigned(one.positive - first) < unsigned(count)) storePositive<kGeneral, T>(op, tile, one);
+    if (!kAligned && unsigned(two.positive - first) < unsigned(count)) storePositive<kGeneral, T>(op, tile, two);
+  }
   return kGeneral ? sum : one.negativeWeight * sum;
 }
 
@@ -144,7 +157,13 @@ __global__ void __launch_bounds__(kThreads, blocksAtOnce(sizeof(T) == 8 ? 4 : 10
       tileSum += solvePack<Squared, Kind, N>(op, tile, x, from, count, split, one, two, gradFactor);
     }
     sum += tileSum;
-    __syncthreads();  // before the next tile is staged over this one
+    __syncthreads();  // before the positives go over their packs, and the next tile over this one
+    if constexpr (kSavesInstructions<T>) {
+      for (int row = threadIdx.x; row < tile.rows; row += kThreads) {
+        const RowNote<W> note = notes[row];
+        if (note.positive >= 0) storePositive<Kind == Variant::General, T>(op, tile, note);
+      }
+    }
   }
   if (op.reduced) total.add(op, sum);
 }
@@ -168,7 +187,7 @@ void launchOnPacks(Stream& stream, const SigmoidFocal& op) {
                       Divider<int32_t>(op.classes)};
   const int sharedBytes = (tiling.logitPacks + tiling.labelPacks) * kPackBytes + rows * sizeof(Note);
   const bool aligned = op.classes % N == 0 && window.isWhole() && isAligned(op.logits.data, N * sizeof(T));
-  const GridTotal total(stream, cappedBlocks(stream, tiling.tiles, kBlocksPerMultiprocessor));
+  const GridTotal total(stream, cappedBlocks(stream, tiling.tiles, kBlocksPerMultiprocessor<T>));
   dispatchFlag(op.gamma.wide == 2, [&](auto squared) {
     constexpr bool kSquared = decltype(squared)::value;
     const auto kernel = !op.reduced || op.upstream || (op.weight && !aligned)

@@ -20,17 +20,20 @@ WS_DEVICE char* startStaging(uint4* into, const void* from, int bytes, int threa
   const int lead = int(reinterpret_cast<uintptr_t>(from) % kPackBytes);
   const char* base = static_cast<const char*>(from) - lead;
   char* target = reinterpret_cast<char*>(into);
+  const int end = lead + bytes, step = threads * kPackBytes, first = (thread - packsIntoLine(base)) * kPackBytes;
+  if (first >= 0 && first < end) __pipeline_memcpy_async(target + first, base + first, kPackBytes);
   // Copies in a row share their set-up, which costs more than they do.
-  constexpr int kUnroll = 4;
-  const int end = lead + bytes, step = threads * kPackBytes;
+  constexpr int kUnroll = 3;
+  int at = first + step;
+  const char* source = base + at;
 #pragma unroll 1
-  for (int at = (thread - packsIntoLine(base)) * kPackBytes; at < end; at += kUnroll * step) {
-    const char* source = base + at;
+  for (; at + (kUnroll - 1) * step < end; at += kUnroll * step, source += kUnroll * step) {
 #pragma unroll
-    for (int i = 0; i < kUnroll; ++i) {
-      if (unsigned(at + i * step) < unsigned(end))
-        __pipeline_memcpy_async(target + at + i * step, source + i * step, kPackBytes);
-    }
+    for (int i = 0; i < kUnroll; ++i) __pipeline_memcpy_async(target + at + i * step, source + i * step, kPackBytes);
+  }
+#pragma unroll
+  for (int i = 0; i < kUnroll - 1; ++i) {
+    if (at + i * step < end) __pipeline_memcpy_async(target + at + i * step, source + i * step, kPackBytes);
   }
   return target + lead;
 }
