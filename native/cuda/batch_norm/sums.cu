@@ -2,89 +2,11 @@
 // order, through partial sums that a second kernel adds and hands to the channel's step.
 #include "core/ops/batch_norm.h"
 #include "cuda/batch_norm/columns.cuh"
-#include "cuda/kernel/reduce.cuh"
-#include "math/fast.h"
+#include "cuda/batch_norm/finish.cuh"
+#include "cuda/batch_norm/terms.cuh"
 
 namespace warpstep::cuda {
 namespace {
-
-// What a thread has summed of one channel.
-template <class W>
-struct Tally {
-  W first = 0, second = 0;
-};
-
-// Sums about a pivot cancel when that is far from the mean. So a thread starts from its own first element and then
-// follows its running mean. Threads' sums are joined in float64 about the channel's `centres`, or its first element.
-template <class T>
-struct MomentTerms {
-  using W = Wide<T>;
-  using Basis = W;
-  // Few threads walk columns, so with one array to read each keeps twice the loads in flight.
-  static constexpr int N = kPackLength<T>, kUnroll = 4, kColumnDepth = 2;
-  const T* x;
-  int64_t inner;
-  const double* centres = nullptr;
-
-  bool isAligned() const { return cuda::isAligned(x); }
-  template <bool Aligned>
-  WS_DEVICE Pack<T> load(int64_t first, int count) const {
-    return Pack<T>::template load<Aligned>(x + first, count);
-  }
-  WS_DEVICE Basis basis(int64_t, int64_t firstIndex) const { return finiteOr(convert<W>(x[firstIndex])); }
-  WS_DEVICE static W pivotOf(Basis basis) { return basis; }
-  WS_DEVICE void add(Tally<W>& tally, Basis pivot, const Pack<T>& pack, int j) const {
-    const W distance = convert<W>(pack[j]) - pivot;
-    tally.first += distance;
-    tally.second += distance * distance;
-  }
-  WS_DEVICE static void recentre(Tally<W>& tally, Basis& pivot, W count) {
-    const W mean = finiteOr(pivot + tally.first * fast::reciprocal(count), pivot), step = mean - pivot;
-    const W first = tally.first - count * step;
-    tally = {first, tally.second - step * (tally.first + first)};
-    pivot = mean;
-  }
-  WS_DEVICE double channelPivot(int64_t channel) const {
-    return finiteOr(centres ? centres[channel] : convert<double>(x[channel * inner]));
-  }
-  WS_DEVICE ChannelSums sums(Tally<W> tally, W pivot, int64_t count, double common) const {
-    return count == 0 ? ChannelSums{}
-                      : ChannelSums{tally.first, tally.second}.moved(double(pivot) - common, double(count));
-  }
-};
-
-template <class T, class X>
-struct GradientTerms {
-  using W = Wide<T>;
-  using Basis = ChannelMap<W>;
-  static constexpr int N = kPackLength<T>, kUnroll = sizeof(T) == sizeof(X) ? 4 : 2, kColumnDepth = 1;
-  const T* dy;
-  const X* x;
-  ChannelTable statistics;
-  bool relu;
-
-  struct Packs {
-    Pack<T> dy;
-    Pack<X, N> x;
-  };
-  bool isAligned() const { return cuda::isAligned(dy) && cuda::isAligned(x); }
-  template <bool Aligned>
-  WS_DEVICE Packs load(int64_t first, int count) const {
-    return {Pack<T>::template load<Aligned>(dy + first, count), Pack<X, N>::template load<Aligned>(x + first, count)};
-  }
-  WS_DEVICE Basis basis(int64_t channel, int64_t) const {
-    return statistics ? Basis::load(statistics, channel) : Basis{};
-  }
-  WS_DEVICE static W pivotOf(const Basis&) { return 0; }
-  WS_DEVICE void add(Tally<W>& tally, const Basis& map, const Packs& packs, int j) const {
-    const W value = convert<W>(packs.x[j]), gated = map.gate(convert<W>(packs.dy[j]), value, relu);
-    tally.first += gated;
-    tally.second += gated * (value - map.mean);
-  }
-  WS_DEVICE static void recentre(Tally<W>&, Basis&, W) {}
-  WS_DEVICE double channelPivot(int64_t) const { return 0; }
-  WS_DEVICE ChannelSums sums(Tally<W> tally, W, int64_t, double) const { return {tally.first, tally.second}; }
-};
 
 // Misaligned loads hold twice the registers.
 template <class Terms, bool Aligned>
@@ -189,76 +111,6 @@ __global__ void __launch_bounds__(kBlock, 2)
   partials[split * matrix.width + own] = sums;
 }
 
-struct Partials {
-  ChannelSums* sums;
-  ChannelShape shape;
-  // A number for each channel, which another pass over the same tensor leaves alone.
-  double* spare = nullptr;
-};
-
-template <class Step>
-struct FinishMoments {
-  ChannelShape shape;
-  Dense x;
-  const double* centres;
-  Step step;
-
-  WS_DEVICE double valueAt(int64_t index) const { return Floats::load<double>(x.data, x.dtype, index); }
-  WS_DEVICE double pivotOf(int64_t channel) const {
-    return finiteOr(centres ? centres[channel] : shape.outer > 0 ? valueAt(channel * shape.inner) : 0);
-  }
-  WS_DEVICE void operator()(int64_t channel, ChannelSums sums) const {
-    step(channel, Moments::from(sums, pivotOf(channel), double(shape.perChannel())));
-  }
-};
-
-template <class Finish>
-WS_DEVICE ChannelSums withoutOverflow(const Finish&, ChannelSums sums) {
-  return sums;
-}
-
-// A thread's float32 squares can overflow where the variance does not. Then the block sums its channel in float64.
-template <class Step>
-WS_DEVICE ChannelSums withoutOverflow(const FinishMoments<Step>& finish, ChannelSums sums) {
-  if (isfinite(sums.second) || finish.x.dtype == DType::Float16 || finish.x.dtype == DType::Float64) return sums;
-  const ChannelShape& shape = finish.shape;
-  const double pivot = finish.pivotOf(blockIdx.x);
-  ChannelSums wide;
-#pragma unroll 1
-  for (int64_t i = threadIdx.x; i < shape.perChannel(); i += blockDim.x) {
-    const double distance =
-        finish.valueAt((i / shape.inner * shape.channels + blockIdx.x) * shape.inner + i % shape.inner) - pivot;
-    wide = wide + ChannelSums{distance, distance * distance};
-  }
-  return reduceBlock(wide);
-}
-
-// A block for each channel.
-template <class Finish>
-__global__ void __launch_bounds__(1024) finishChannels(Partials partials, Divider<int64_t> inner, Finish finish) {
-  awaitEarlierKernels();
-  const ChannelShape& shape = partials.shape;
-  ChannelSums sums;
-#pragma unroll 4
-  for (int64_t i = threadIdx.x; i < shape.perChannel(); i += blockDim.x) {
-    const auto [slab, place] = inner(i);
-    sums = sums + partials.sums[(slab * shape.channels + blockIdx.x) * shape.inner + place];
-  }
-  sums = withoutOverflow(finish, reduceBlock(sums));
-  if (threadIdx.x == 0) finish(blockIdx.x, sums);
-}
-
-template <class Finish>
-void finishChannelsWith(Stream& stream, const Partials& partials, const Finish& finish) {
-  const Grid grid{partials.shape.channels, powerOfTwoAtLeast(partials.shape.perChannel() / 4, kWarp, 1024)};
-  launch(stream, finishChannels<Finish>, grid, partials, Divider<int64_t>(partials.shape.inner), finish);
-}
-
-struct StoreSums {
-  ChannelSums* out;
-  WS_DEVICE void operator()(int64_t index, ChannelSums sums) const { out[index] = sums; }
-};
-
 // More than one block adds up quickly.
 constexpr int64_t kMostPartialsPerChannel = 4096;
 // Few enough elements for a thread that float32 sums stay accurate.
@@ -303,11 +155,6 @@ Partials sumChannels(Stream& stream, const Terms& terms, const ChannelShape& sha
   finishChannelsWith(stream, {sums, {splits, matrix.width, 1}}, StoreSums{perColumn});
   return {perColumn, {slabsPerRow, shape.channels, shape.inner}, spare};
 }
-
-struct StoreCentre {
-  double* out;
-  WS_DEVICE void operator()(int64_t channel, Moments moments) const { out[channel] = moments.mean; }
-};
 
 template <class Step>
 __global__ void stepChannels(int64_t channels, Step step) {

@@ -1,0 +1,88 @@
+// What a thread adds up for each element: the moments going forward, and the gradient's sums going backward.
+#pragma once
+
+#include "cuda/kernel/pack.cuh"
+#include "math/batch_norm.h"
+#include "math/fast.h"
+
+namespace warpstep::cuda {
+
+// What a thread has summed of one channel.
+template <class W>
+struct Tally {
+  W first = 0, second = 0;
+};
+
+// Sums about a pivot cancel when that is far from the mean. So a thread starts from its own first element and then
+// follows its running mean. Threads' sums are joined in float64 about the channel's `centres`, or its first element.
+template <class T>
+struct MomentTerms {
+  using W = Wide<T>;
+  using Basis = W;
+  // Few threads walk columns, so with one array to read each keeps twice the loads in flight.
+  static constexpr int N = kPackLength<T>, kUnroll = 4, kColumnDepth = 2;
+  const T* x;
+  int64_t inner;
+  const double* centres = nullptr;
+
+  bool isAligned() const { return cuda::isAligned(x); }
+  template <bool Aligned>
+  WS_DEVICE Pack<T> load(int64_t first, int count) const {
+    return Pack<T>::template load<Aligned>(x + first, count);
+  }
+  WS_DEVICE Basis basis(int64_t, int64_t firstIndex) const { return finiteOr(convert<W>(x[firstIndex])); }
+  WS_DEVICE static W pivotOf(Basis basis) { return basis; }
+  WS_DEVICE void add(Tally<W>& tally, Basis pivot, const Pack<T>& pack, int j) const {
+    const W distance = convert<W>(pack[j]) - pivot;
+    tally.first += distance;
+    tally.second += distance * distance;
+  }
+  WS_DEVICE static void recentre(Tally<W>& tally, Basis& pivot, W count) {
+    const W mean = finiteOr(pivot + tally.first * fast::reciprocal(count), pivot), step = mean - pivot;
+    const W first = tally.first - count * step;
+    tally = {first, tally.second - step * (tally.first + first)};
+    pivot = mean;
+  }
+  WS_DEVICE double channelPivot(int64_t channel) const {
+    return finiteOr(centres ? centres[channel] : convert<double>(x[channel * inner]));
+  }
+  WS_DEVICE ChannelSums sums(Tally<W> tally, W pivot, int64_t count, double common) const {
+    return count == 0 ? ChannelSums{}
+                      : ChannelSums{tally.first, tally.second}.moved(double(pivot) - common, double(count));
+  }
+};
+
+template <class T, class X>
+struct GradientTerms {
+  using W = Wide<T>;
+  using Basis = ChannelMap<W>;
+  static constexpr int N = kPackLength<T>, kUnroll = sizeof(T) == sizeof(X) ? 4 : 2, kColumnDepth = 1;
+  const T* dy;
+  const X* x;
+  ChannelTable statistics;
+  bool relu;
+
+  struct Packs {
+    Pack<T> dy;
+    Pack<X, N> x;
+  };
+  bool isAligned() const { return cuda::isAligned(dy) && cuda::isAligned(x); }
+  template <bool Aligned>
+  WS_DEVICE Packs load(int64_t first, int count) const {
+    return {Pack<T>::template load<Aligned>(dy + first, count), Pack<X, N>::template load<Aligned>(x + first, count)};
+  }
+  WS_DEVICE Basis basis(int64_t channel, int64_t) const {
+    return statistics ? Basis::load(statistics, channel) : Basis{};
+  }
+  WS_DEVICE static W pivotOf(const Basis&) { return 0; }
+  WS_DEVICE void add(Tally<W>& tally, const Basis& map, const Packs& packs, int j) const {
+    const W value = convert<W>(packs.x[j]), gated = map.gate(convert<W>(packs.dy[j]), value, relu);
+    tally.first += gated;
+    tally.second += gated * (value - map.mean);
+  }
+  WS_DEVICE static void recentre(Tally<W>&, Basis&, W) {}
+  WS_DEVICE double channelPivot(int64_t) const { return 0; }
+  WS_DEVICE ChannelSums sums(Tally<W> tally, W, int64_t, double) const { return {tally.first, tally.second}; }
+};
+
+}  // namespace warpstep::cuda
