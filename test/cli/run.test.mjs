@@ -1,5 +1,6 @@
 // What `warpstep run` gives its ranks, and what it does with their output.
 import { createHash } from 'node:crypto';
+import { readFileSync } from 'node:fs';
 import test from 'ava';
 import { launch } from '../helpers/ranks-launcher.mjs';
 import { fixturePath } from '../helpers/ranks-process.mjs';
@@ -49,6 +50,16 @@ test('each rank gets its place in the world, whatever the launcher inherited', a
     t.like(env, { MASTER_ADDR: '127.0.0.1', MASTER_PORT, WARPSTEP_TIMEOUT_MS: '1234', TORCHELASTIC_RUN_ID: undefined });
     t.is(env.WARPSTEP_DEVICE, undefined);
     t.false(launcherHasAddon);
+  }
+});
+
+const [low, high] = readFileSync('/proc/sys/net/ipv4/ip_local_port_range', 'utf8').split(/\s+/).map(Number);
+const sparePortTest = low > 20000 || high < 60000 ? test : test.skip;
+
+sparePortTest('the ranks meet on a port that the system gives to no other socket', async (t) => {
+  for (let run = 0; run < 5; run++) {
+    const [{ env }] = await reportsOf(t, ['--nproc', 1, ENVIRONMENT]);
+    t.true(env.MASTER_PORT < low || env.MASTER_PORT > high, env.MASTER_PORT);
   }
 });
 

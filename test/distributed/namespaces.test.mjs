@@ -35,6 +35,13 @@ function launchIn(t, node, token, nproc) {
   return startIn(t, node, [...LAUNCHER, ...options, REPORT], { WARPSTEP_TOKEN: token });
 }
 
+/** The ports that the second machine gives to sockets which name none. */
+function setOutgoingPorts(t, low, high) {
+  const set = (range) => ip('netns', 'exec', NAMES[1], 'sysctl', '--write', `net.ipv4.ip_local_port_range=${range}`);
+  set(`${low} ${high}`);
+  t.teardown(() => set('32768 60999'));
+}
+
 namespaceTest('a run spans two machines with a token, after one with a wrong token is turned away', async (t) => {
   const token = randomUUID();
   const first = launchIn(t, 0, token, 2);
@@ -60,11 +67,28 @@ namespaceTest('without a token, no rank listens or connects beyond loopback', as
 
 namespaceTest('a rank that waits for rank 0 does not connect to itself', async (t) => {
   const PORT = 40000;
-  const setOutgoingPorts = (range) =>
-    ip('netns', 'exec', NAMES[1], 'sysctl', '--write', `net.ipv4.ip_local_port_range=${range}`);
-  setOutgoingPorts(`${PORT} ${PORT}`);
-  t.teardown(() => setOutgoingPorts('32768 60999'));
+  setOutgoingPorts(t, PORT, PORT);
   const env = { RANK: '1', WORLD_SIZE: '2', MASTER_PORT: String(PORT), WARPSTEP_TIMEOUT_MS: '500' };
   const rank = await startIn(t, 1, [process.execPath, REPORT], env).assertExit(t, 1);
   t.regex(rank.stderr, new RegExp(`rank 0.*initProcessGroup on 127.0.0.1 port ${PORT}`));
+});
+
+namespaceTest('the launcher takes a spare port, and an outgoing one only when no spare one is free', async (t) => {
+  const SPARE = 65535;
+  setOutgoingPorts(t, 1024, SPARE - 1);
+  const chosenPort = async () => {
+    const job = await startIn(t, 1, [...LAUNCHER, '--nproc', 1, fixturePath('environment.mjs')]).assertExit(t, 0);
+    return Number(job.reports()[0].env.MASTER_PORT);
+  };
+  t.is(await chosenPort(), SPARE);
+
+  const holdSpare = `net.createServer().listen(${SPARE}, '127.0.0.1', () => console.log('listening'))`;
+  await startIn(t, 1, [process.execPath, '--eval', holdSpare]).printed(/listening/g);
+  t.true((await chosenPort()) < SPARE);
+});
+
+namespaceTest('the launcher refuses an address that its machine does not have', async (t) => {
+  const command = [...LAUNCHER, '--nproc', 2, '--address', ADDRESSES[0], REPORT];
+  const { stderr } = await startIn(t, 1, command).assertExit(t, 2);
+  t.regex(stderr, /cannot listen at '192\.0\.2\.1'.*EADDRNOTAVAIL/);
 });

@@ -1,19 +1,8 @@
 // What each rank finds in its environment; lib/distributed/rendezvous.ts reads it.
 import { randomBytes } from 'node:crypto';
-import { once } from 'node:events';
-import { type AddressInfo, createServer } from 'node:net';
-import { invalid, messageOf, show } from '../../runtime/errors.js';
+import { invalid } from '../../runtime/errors.js';
 import { OP, type RunOptions } from './options.js';
-
-async function freePort(address: string): Promise<number> {
-  const server = createServer((socket) => socket.destroy()).listen(0, address);
-  await once(server, 'listening').catch((error: unknown) => {
-    throw invalid(OP, `cannot listen at ${show(address)}: ${messageOf(error)}`);
-  });
-  const { port } = server.address() as AddressInfo;
-  await once(server.close(), 'close');
-  return port;
-}
+import { freePort } from './port.js';
 
 // The token travels in the environment alone, since any user can read a command line.
 function token(nnodes: number): string {
