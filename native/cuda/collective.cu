@@ -11,6 +11,11 @@ using std::chrono::seconds;
 // Starting NCCL takes seconds however promptly the ranks meet.
 constexpr seconds kShortestTimeToConnect{120};
 constexpr seconds kWaitForCallInProgress{2};
+constexpr char kStart[] = "its start";
+
+group::milliseconds patienceOf(const group::Session& session) {
+  return std::max<group::milliseconds>(session.membership().timeout, kShortestTimeToConnect);
+}
 
 __global__ void noteFinished(group::Signals* signals, int32_t* failed) {
   awaitEarlierKernels();
@@ -29,6 +34,11 @@ int ncclOpOf(Reduction reduction) {
   return int(std::find(std::begin(kByCode), std::end(kByCode), reduction) - kByCode);
 }
 
+const char* nameOf(CollectiveKind kind) {
+  constexpr const char* kNames[] = {"allGather", "allReduce", "reduceScatter", "broadcast"};
+  return kNames[int(kind)];
+}
+
 class NcclTransport final : public group::Transport {
  public:
   explicit NcclTransport(int device) : device_(device) {
@@ -43,12 +53,13 @@ class NcclTransport final : public group::Transport {
     const auto& membership = session.membership();
     activate(device_);
     nccl_ = &Nccl::load(libraryPath);
+    rank_ = membership.rank;
     Nccl::UniqueId id{};
-    if (membership.rank == 0) expect(nccl_->getUniqueId(&id));
-    const auto patience = std::max<group::milliseconds>(membership.timeout, kShortestTimeToConnect);
-    session.agree(session.takeTurn(), "NCCL's start", {id.bytes, sizeof id}, patience)[0].copy(id.bytes, sizeof id);
+    if (membership.rank == 0) expect(nccl_->getUniqueId(&id), kStart);
+    session.agree(session.takeTurn(), "NCCL's start", {id.bytes, sizeof id}, patienceOf(session))[0].copy(id.bytes,
+                                                                                                          sizeof id);
     Nccl::Config config;
-    call(session, patience,
+    call(session, kStart,
          [&] { return nccl_->commInitRankConfig(&communicator_, membership.worldSize, id, membership.rank, &config); });
     // Loading a kernel for its first launch can wait for the device, which a collective may then be holding.
     cudaFuncAttributes attributes;
@@ -61,7 +72,7 @@ class NcclTransport final : public group::Transport {
     const int type = ncclTypeOf(op.reduces() ? op.send.dtype : DType::UInt8), reduction = ncclOpOf(op.reduction);
     try {
       activate(device_);
-      call(session, std::max<group::milliseconds>(session.membership().timeout, kShortestTimeToConnect), [&] {
+      call(session, nameOf(op.kind), [&] {
         require(communicator_ != nullptr, "the group is not connected");
         const auto [send, receive, queue] = std::tuple(op.send.data, op.receive.data, stream.handle());
         if (op.kind == CollectiveKind::AllGather)
@@ -82,7 +93,7 @@ class NcclTransport final : public group::Transport {
     int state = Nccl::kSuccess;
     if (lock && communicator_) nccl_->commGetAsyncError(communicator_, &state);
     if (state == Nccl::kSuccess || state == Nccl::kInProgress) return std::nullopt;
-    return errorOf(state);
+    return errorOf(state, "a queued collective");
   }
 
   void abort() override {
@@ -96,21 +107,24 @@ class NcclTransport final : public group::Transport {
   }
 
  private:
-  Error errorOf(int status) const {
+  // Every rank is sent this error, so it says whose it is.
+  Error errorOf(int status, const char* during) const {
     const std::string detail = nccl_->getLastError(nullptr);
     const bool duplicate = detail.find("Duplicate GPU") != std::string::npos;
     return {status == Nccl::kRemoteError ? "ERR_PEER_LOST" : "ERR_CUDA",
-            std::string("NCCL failed: ") + nccl_->getErrorString(status) + ". " + detail +
+            "NCCL failed on rank " + std::to_string(rank_) + " in " + during + ": " + nccl_->getErrorString(status) +
+                ". " + detail +
                 (duplicate ? ". For ranks to share a GPU, start them with `warpstep run --share-gpu`" : "")};
   }
 
-  void expect(int status) const {
-    if (status != Nccl::kSuccess) throw errorOf(status);
+  void expect(int status, const char* during) const {
+    if (status != Nccl::kSuccess) throw errorOf(status, during);
   }
 
   // Until NCCL has left kInProgress its kernel may not be queued yet, so nothing else may be.
   template <class Start>
-  void call(group::Session& session, group::milliseconds patience, const Start& start) {
+  void call(group::Session& session, const char* name, const Start& start) {
+    const auto patience = patienceOf(session);
     const auto began = group::Clock::now();
     int status = Nccl::kInProgress;
     for (bool started = false; status == Nccl::kInProgress; started = true) {
@@ -124,12 +138,13 @@ class NcclTransport final : public group::Transport {
       if (!started)
         status = start();
       else if (communicator_)
-        expect(nccl_->commGetAsyncError(communicator_, &status));
+        expect(nccl_->commGetAsyncError(communicator_, &status), name);
     }
-    expect(status);
+    expect(status, name);
   }
 
   const int device_;
+  int rank_ = 0;
   std::shared_ptr<void> signals_;
   const Nccl* nccl_ = nullptr;
   std::timed_mutex mutex_;
