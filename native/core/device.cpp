@@ -10,7 +10,8 @@ void Device::throwLateError(const LateError& late) {
 
 void Device::throwOutOfMemory(size_t bytes) const {
   throw Error("ERR_OUT_OF_MEMORY", name() + " is out of memory: asked for " + std::to_string(bytes) + " bytes with " +
-                                       std::to_string(stats_.allocatedBytes + stats_.scratchBytes) + " bytes in use");
+                                       std::to_string(stats_.allocatedBytes + stats_.scratchBytes) + " bytes in use" +
+                                       describeRoom());
 }
 
 std::shared_ptr<Buffer> Device::newBufferOrThrow(Stream& stream, size_t bytes) {

@@ -51,6 +51,8 @@ class Device {
   virtual std::shared_ptr<Stream> newStream() = 0;
   // Null when there is no room.
   virtual std::shared_ptr<Buffer> newBuffer(Stream& stream, size_t bytes) = 0;
+  // Ends the message about that.
+  virtual std::string describeRoom() const { return ""; }
 
  private:
   friend class Stream;

@@ -1,6 +1,7 @@
 import * as ws from 'warpstep';
 import { assertInvalid, assertRejects, assertSame, assertThrows } from '../helpers/assertions.mjs';
-import { deviceTest } from '../helpers/devices.mjs';
+import { cardBytes } from '../helpers/card-memory.mjs';
+import { deviceTest, gpuTest } from '../helpers/devices.mjs';
 import { readValues } from '../helpers/tensors.mjs';
 import { allocatedBytes, BUSY_ROUNDS, bytesLeftBy, collectGarbage, keepBusy } from '../helpers/work.mjs';
 
@@ -172,3 +173,16 @@ deviceTest('out of memory gives the bytes asked for and in use, and work goes on
   assertThrows(t, () => ws.Graph.capture(() => huge.to(), device), 'ERR_OUT_OF_MEMORY', message);
   t.is(await ws.sum(held).item(), 2000);
 });
+
+gpuTest(
+  'a request that fits the card but not its free memory takes none of it, and work goes on',
+  async (t, device) => {
+    const result = keepBusy(device);
+    const { reservedBytes } = ws.memoryStats(device);
+    const bytes = cardBytes(device);
+    const message = RegExp(`asked for ${bytes} bytes with \\d+ bytes in use; the card has \\d+ of ${bytes} bytes free`);
+    assertThrows(t, () => ws.empty([bytes], { dtype: 'uint8', device }), 'ERR_OUT_OF_MEMORY', message);
+    t.true(ws.memoryStats(device).reservedBytes <= reservedBytes);
+    t.is(await ws.add(result, keepBusy(device)).item(), 2 * BUSY_ROUNDS);
+  },
+);

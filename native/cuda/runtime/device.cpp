@@ -41,20 +41,11 @@ std::shared_ptr<void> faultRecordOf(int index) {
 
 }  // namespace
 
-Device::Device(int index) : warpstep::Device(index, faultRecordOf(index)) {
-  properties_ = readProperties(index);
-  size_t freeBytes = 0;
-  check(cudaMemGetInfo(&freeBytes, &totalBytes_));
-
-  cudaMemPoolProps pool{};
-  pool.allocType = cudaMemAllocationTypePinned;
-  pool.location = {cudaMemLocationTypeDevice, index};
-  check(cudaMemPoolCreate(&pool_, &pool));
-  uint64_t keepEverything = UINT64_MAX;
-  check(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &keepEverything));
-
-  freeing_ = createStreamHandle();
-}
+Device::Device(int index)
+    : warpstep::Device(index, faultRecordOf(index)),
+      properties_(readProperties(index)),
+      pool_(index),
+      freeing_(createStreamHandle()) {}
 
 Device::~Device() {
   ignoringErrors([&] { activate(index()); });
@@ -64,7 +55,6 @@ Device::~Device() {
     succeeded(cudaStreamSynchronize(stream));
     succeeded(cudaStreamDestroy(stream));
   }
-  succeeded(cudaMemPoolDestroy(pool_));
 }
 
 void Device::throwLateError(const LateError& late) {
@@ -85,10 +75,9 @@ cudaStream_t Device::callbackStream() {
   return callbacks_.back();
 }
 
-size_t Device::reservedBytes() {
-  uint64_t bytes = 0;
-  check(cudaMemPoolGetAttribute(pool_, cudaMemPoolAttrReservedMemCurrent, &bytes));
-  return bytes;
+std::string Device::describeRoom() const {
+  return "; the card has " + std::to_string(pool_.freeBytesOnCard()) + " of " +
+         std::to_string(pool_.totalBytesOnCard()) + " bytes free";
 }
 
 std::shared_ptr<warpstep::Stream> Device::newStream() {
@@ -104,27 +93,18 @@ std::shared_ptr<warpstep::Graph> Device::createGraph(warpstep::Stream& origin) {
   return std::make_shared<Graph>(origin);
 }
 
-void* Device::allocateFromPool(cudaStream_t stream, size_t bytes) {
-  activate(index());
-  void* data = nullptr;
-  const cudaError_t status = cudaMallocFromPoolAsync(&data, bytes, pool_, stream);
-  if (status != cudaErrorMemoryAllocation) check(status);
-  return succeeded(status) ? data : nullptr;
-}
-
 std::shared_ptr<Buffer> Device::newBuffer(warpstep::Stream& anyStream, size_t bytes) {
-  if (bytes > totalBytes_) return nullptr;
+  if (bytes > pool_.totalBytesOnCard()) return nullptr;
   auto& stream = static_cast<Stream&>(anyStream);
   const size_t size = blockSize(bytes);
   void* data = stream.cache().take(size);
-  if (!data) data = allocateFromPool(stream.handle(), size);
+  if (!data) data = pool_.allocate(stream.handle(), size);
   if (!data) {
     // The last resort is to wait: memory that was freed on other streams becomes usable when they get there.
     for (warpstep::Stream* open : openStreams()) static_cast<Stream*>(open)->cache().flush();
     for (const auto& event : outstandingWork()) event->block();
     check(cudaStreamSynchronize(freeing_));
-    check(cudaMemPoolTrimTo(pool_, 0));
-    data = allocateFromPool(stream.handle(), size);
+    data = pool_.allocateAsLastResort(stream.handle(), size);
   }
   return data ? std::make_shared<PoolBuffer>(stream, data, bytes) : nullptr;
 }

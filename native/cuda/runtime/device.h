@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/device.h"
-#include "cuda/runtime/check.h"
+#include "cuda/runtime/memory_pool.h"
 
 namespace warpstep::cuda {
 
@@ -23,7 +23,7 @@ class Device final : public warpstep::Device {
 
   const Properties& properties() const { return properties_; }
   void throwLateError(const LateError& late) override;
-  size_t reservedBytes() override;
+  size_t reservedBytes() override { return pool_.reservedBytes(); }
   std::shared_ptr<warpstep::Graph> createGraph(warpstep::Stream& origin) override;
   std::shared_ptr<warpstep::Stream> wrapStream(cudaStream_t handle);
 
@@ -38,13 +38,12 @@ class Device final : public warpstep::Device {
  private:
   std::shared_ptr<warpstep::Stream> newStream() override;
   std::shared_ptr<Buffer> newBuffer(warpstep::Stream& stream, size_t bytes) override;
-  void* allocateFromPool(cudaStream_t stream, size_t bytes);
+  std::string describeRoom() const override;
 
-  Properties properties_{};
-  size_t totalBytes_ = 0;
-  cudaMemPool_t pool_ = nullptr;
+  const Properties properties_;
+  MemoryPool pool_;
   std::vector<cudaStream_t> callbacks_;
-  cudaStream_t freeing_ = nullptr;
+  const cudaStream_t freeing_;
 };
 
 }  // namespace warpstep::cuda
