@@ -1,7 +1,9 @@
 // Collectives over NCCL, in its non-blocking mode so that no call can outlast the group's failure.
+#include <map>
+
 #include "core/group/group.h"
 #include "cuda/kernel/launch.cuh"
-#include "cuda/runtime/nccl.h"
+#include "cuda/runtime/nccl_error.h"
 #include "cuda/runtime/pinned.h"
 
 namespace warpstep::cuda {
@@ -13,8 +15,34 @@ constexpr seconds kShortestTimeToConnect{120};
 constexpr seconds kWaitForCallInProgress{2};
 constexpr char kStart[] = "its start";
 
+// A byte for each rank of the largest world.
+__device__ uint8_t trialBytes[1024];
+
+// NCCL loads its kernels once for a process and a device.
+std::atomic<bool>& hasPassedTrial(int device) {
+  static std::mutex mutex;
+  static auto& byDevice = *new std::map<int, std::atomic<bool>>;
+  const std::lock_guard lock(mutex);
+  return byDevice[device];
+}
+
 group::milliseconds patienceOf(const group::Session& session) {
   return std::max<group::milliseconds>(session.membership().timeout, kShortestTimeToConnect);
+}
+
+// Polls until `done`, the group's failure or the end of its patience.
+template <class Done>
+void waitUntil(group::Session& session, const Done& done) {
+  const auto began = group::Clock::now();
+  const auto patience = patienceOf(session);
+  do {
+    const auto waited = group::Clock::now() - began;
+    if (waited > group::milliseconds(5)) std::this_thread::sleep_for(group::milliseconds(1));
+    if (waited > kWaitForCallInProgress) session.channel().failIfAnyLeft();
+    if (waited > patience)
+      throw Error("ERR_TIMEOUT", "NCCL did not return within " + std::to_string(patience.count()) + " ms");
+    if (const auto failure = session.channel().failure()) throw *failure;
+  } while (!done());
 }
 
 __global__ void noteFinished(group::Signals* signals, int32_t* failed) {
@@ -47,6 +75,10 @@ class NcclTransport final : public group::Transport {
     signals() = {};
   }
 
+  ~NcclTransport() override {
+    if (trialStream_) succeeded(cudaStreamDestroy(trialStream_));
+  }
+
   group::Signals& signals() override { return *static_cast<group::Signals*>(signals_.get()); }
 
   void connect(group::Session& session, const std::string& libraryPath) override {
@@ -54,16 +86,18 @@ class NcclTransport final : public group::Transport {
     activate(device_);
     nccl_ = &Nccl::load(libraryPath);
     rank_ = membership.rank;
+    prepare();
     Nccl::UniqueId id{};
     if (membership.rank == 0) expect(nccl_->getUniqueId(&id), kStart);
-    session.agree(session.takeTurn(), "NCCL's start", {id.bytes, sizeof id}, patienceOf(session))[0].copy(id.bytes,
-                                                                                                          sizeof id);
+    const auto patience = patienceOf(session);
+    session.agree(session.takeTurn(), "NCCL's start", {id.bytes, sizeof id}, patience)[0].copy(id.bytes, sizeof id);
     Nccl::Config config;
     call(session, kStart,
          [&] { return nccl_->commInitRankConfig(&communicator_, membership.worldSize, id, membership.rank, &config); });
-    // Loading a kernel for its first launch can wait for the device, which a collective may then be holding.
-    cudaFuncAttributes attributes;
-    check(cudaFuncGetAttributes(&attributes, noteFinished));
+    // Later groups skip the trial, since it could cross with the collectives of an open one.
+    const auto notes =
+        session.agree(session.takeTurn(), "the end of NCCL's start", hasPassedTrial(device_) ? "" : "new", patience);
+    if (std::count(notes.begin(), notes.end(), "new") > 0) runTrial(session);
   }
 
   void launch(group::Session& session, warpstep::Stream& anyStream, const Collective& op) override {
@@ -93,7 +127,7 @@ class NcclTransport final : public group::Transport {
     int state = Nccl::kSuccess;
     if (lock && communicator_) nccl_->commGetAsyncError(communicator_, &state);
     if (state == Nccl::kSuccess || state == Nccl::kInProgress) return std::nullopt;
-    return errorOf(state, "a queued collective");
+    return ncclError(*nccl_, state, rank_, "a queued collective");
   }
 
   void abort() override {
@@ -107,39 +141,51 @@ class NcclTransport final : public group::Transport {
   }
 
  private:
-  // Every rank is sent this error, so it says whose it is.
-  Error errorOf(int status, const char* during) const {
-    const std::string detail = nccl_->getLastError(nullptr);
-    const bool duplicate = detail.find("Duplicate GPU") != std::string::npos;
-    return {status == Nccl::kRemoteError ? "ERR_PEER_LOST" : "ERR_CUDA",
-            "NCCL failed on rank " + std::to_string(rank_) + " in " + during + ": " + nccl_->getErrorString(status) +
-                ". " + detail +
-                (duplicate ? ". For ranks to share a GPU, start them with `warpstep run --share-gpu`" : "")};
+  // warpstep's own part of the start.
+  void prepare() try {
+    // Loading a kernel for its first launch can wait for the device, which a collective may then be holding.
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, noteFinished));
+    check(cudaGetSymbolAddress(&trialBytes_, trialBytes));
+    trialStream_ = createStreamHandle();
+  } catch (const Error& error) {
+    throw Error(error.code(), "rank " + std::to_string(rank_) + " could not prepare for NCCL: " + error.what());
   }
 
-  void expect(int status, const char* during) const {
-    if (status != Nccl::kSuccess) throw errorOf(status, during);
+  // Short of memory, NCCL starts without its kernels and says nothing. Only a launch shows it.
+  void runTrial(group::Session& session) {
+    call(session, kNcclTrial, [&] {
+      return nccl_->allGather(static_cast<uint8_t*>(trialBytes_) + rank_, trialBytes_, 1, ncclTypeOf(DType::UInt8),
+                              communicator_, trialStream_);
+    });
+    waitUntil(session, [&] {
+      if (const auto failure = asyncFailure()) throw *failure;
+      const cudaError_t status = cudaStreamQuery(trialStream_);
+      if (status != cudaErrorNotReady) check(status);
+      return succeeded(status);
+    });
+    // No rank may go on, and perhaps exit, while another's trial still needs it.
+    session.agree(session.takeTurn(), "the end of NCCL's trial", "", patienceOf(session));
+    hasPassedTrial(device_) = true;
+  }
+
+  void expect(int status, std::string_view during) const {
+    if (status != Nccl::kSuccess) throw ncclError(*nccl_, status, rank_, during);
   }
 
   // Until NCCL has left kInProgress its kernel may not be queued yet, so nothing else may be.
   template <class Start>
-  void call(group::Session& session, const char* name, const Start& start) {
-    const auto patience = patienceOf(session);
-    const auto began = group::Clock::now();
+  void call(group::Session& session, std::string_view name, const Start& start) {
     int status = Nccl::kInProgress;
-    for (bool started = false; status == Nccl::kInProgress; started = true) {
-      const auto waited = group::Clock::now() - began;
-      if (waited > group::milliseconds(5)) std::this_thread::sleep_for(group::milliseconds(1));
-      if (waited > kWaitForCallInProgress) session.channel().failIfAnyLeft();
-      if (waited > patience)
-        throw Error("ERR_TIMEOUT", "NCCL did not return within " + std::to_string(patience.count()) + " ms");
-      if (const auto failure = session.channel().failure()) throw *failure;
+    bool started = false;
+    waitUntil(session, [&] {
       const std::lock_guard lock(mutex_);
-      if (!started)
+      if (!std::exchange(started, true))
         status = start();
       else if (communicator_)
         expect(nccl_->commGetAsyncError(communicator_, &status), name);
-    }
+      return status != Nccl::kInProgress;
+    });
     expect(status, name);
   }
 
@@ -149,6 +195,9 @@ class NcclTransport final : public group::Transport {
   const Nccl* nccl_ = nullptr;
   std::timed_mutex mutex_;
   void* communicator_ = nullptr;
+  void* trialBytes_ = nullptr;
+  // Outlives a failed trial, which NCCL may still be launching.
+  cudaStream_t trialStream_ = nullptr;
 };
 
 }  // namespace

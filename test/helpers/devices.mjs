@@ -23,8 +23,14 @@ export function deviceTest(title, body) {
   gpuTest(title, body);
 }
 
-/** A GPU test that takes long or needs tens of gigabytes. It shows as skipped unless WARPSTEP_LARGE_TESTS=1. */
-export function largeGpuTest(title, body) {
-  if (process.env.WARPSTEP_LARGE_TESTS === '1') gpuTest(title, body);
-  else test.skip(`${title} [cuda, WARPSTEP_LARGE_TESTS=1]`, body);
-}
+/** A kind of GPU test that shows as skipped unless the variable is 1. */
+const optInGpuTest = (variable) => (title, body) => {
+  if (process.env[variable] === '1') gpuTest(title, body);
+  else test.skip(`${title} [cuda, ${variable}=1]`, body);
+};
+
+/** It takes long or needs tens of gigabytes. */
+export const largeGpuTest = optInGpuTest('WARPSTEP_LARGE_TESTS');
+
+/** It takes all the card's memory, so nothing else can run beside it. */
+export const fullCardTest = optInGpuTest('WARPSTEP_FULL_CARD_TESTS');

@@ -10,7 +10,7 @@
 namespace warpstep::cuda {
 
 struct Nccl {
-  static constexpr int kSuccess = 0, kRemoteError = 6, kInProgress = 7;
+  static constexpr int kSuccess = 0, kCudaError = 1, kRemoteError = 6, kInProgress = 7;
 
   struct UniqueId {
     char bytes[128];
