@@ -44,24 +44,39 @@ fullCardTest('a request that fails leaves the free memory to other processes', (
   ),
 );
 
-fullCardTest('memory that a worker has freed serves another thread', async (t, device) => {
+async function withCardInWorkersPool(t, device, action) {
   await ws.zeros([], { device }).item();
   const worker = new Worker(new URL('fixtures/runtime/idle-pool.mjs', import.meta.url), { workerData: device });
   try {
     const [reservedBytes] = await once(worker, 'message');
     t.true(reservedBytes > cardBytes(device) / 2);
-    const last = ws.scope(() =>
-      ws
-        .full([1024 * MIB], 7, { device })
-        .slice(0, -1)
-        .to(),
-    );
-    t.is(await last.item(), 7);
+    await action();
   } finally {
     await worker.terminate();
     emptyPool(device);
   }
-});
+}
+
+const lastOfManySevens = (device) =>
+  ws.scope(() =>
+    ws
+      .full([1024 * MIB], 7, { device })
+      .slice(0, -1)
+      .to(),
+  );
+
+fullCardTest('memory that a worker has freed serves another thread', (t, device) =>
+  withCardInWorkersPool(t, device, async () => t.is(await lastOfManySevens(device).item(), 7)),
+);
+
+fullCardTest('memory that a worker has freed serves a capture', (t, device) =>
+  withCardInWorkersPool(t, device, async () => {
+    const graph = ws.Graph.capture(() => lastOfManySevens(device), device);
+    graph.replay();
+    t.is(await graph.result.item(), 7);
+    graph.dispose();
+  }),
+);
 
 /** Leaves the whole card in the rank's pool, unused. */
 async function fillAndFree({ ws, device, fillCard }) {
