@@ -46,7 +46,7 @@ function(warpstep_local_architectures result)
   set(${result} "${architectures}" PARENT_SCOPE)
 endfunction()
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/core/*.cpp native/cpu/*.cpp native/binding/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/core/*.cpp native/group/*.cpp native/cpu/*.cpp native/binding/*.cpp)
 add_library(warpstep MODULE ${sources})
 set_target_properties(warpstep PROPERTIES PREFIX "" SUFFIX ".node" CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON
                                           CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

@@ -9,7 +9,7 @@ export default defineConfig(
   { languageOptions: { globals: globals.nodeBuiltin } },
   { files: ['**/*.cjs'], languageOptions: { globals: globals.node } },
   {
-    files: ['lib/**/*.ts', 'binding.d.ts'],
+    files: ['lib/**/*.ts', 'binding.d.ts', 'binding/*.d.ts'],
     extends: [tseslint.configs.strictTypeChecked],
     languageOptions: { parserOptions: { projectService: true, tsconfigRootDir: import.meta.dirname } },
     rules: {

@@ -19,8 +19,7 @@ export type { HostArray, HostData, Nested } from './tensor/host-data.js';
 export type { Shape } from './tensor/shape.js';
 export { type Scalar, Tensor, type TensorOptions } from './tensor/tensor.js';
 
-export { type AdamState, adamStep, type AdamStepOptions, reversibleAdamStep, undoAdamStep } from './ops/adam.js';
-export type { AdamOptions, Parameter } from './ops/adam-options.js';
+export * from './optim/index.js';
 export {
   type ForwardOutputOptions,
   syncBnBackwardData,
@@ -28,31 +27,12 @@ export {
   syncBnForwardMean,
   syncBnForwardOutput,
   syncBnForwardVar,
-} from './ops/batch-norm-stages.js';
-export { add, mul, relu, reluBackward } from './ops/elementwise.js';
-export {
-  countPositives,
-  type FocalOptions,
-  type GradOptions,
-  sigmoidFocalLoss,
-  sigmoidFocalLossWithGrad,
-  softmaxFocalLoss,
-  type SoftmaxFocalOptions,
-  softmaxFocalLossWithGrad,
-} from './ops/focal.js';
+} from './ops/batch-norm/stages.js';
+export * from './ops/general/index.js';
+export * from './ops/losses/index.js';
 export { checkFinite, copyMany } from './ops/lists.js';
-export { matmul } from './ops/matmul.js';
-export { argmax, indexSelect, softmax, sum } from './ops/rows.js';
 
-export type { ReduceOp } from './distributed/communicator.js';
-export { type GroupOption, initProcessGroup, ProcessGroup } from './distributed/process-group.js';
-export type { ProcessGroupOptions } from './distributed/rendezvous.js';
+export * from './distributed/index.js';
 
-export type { OptimizerStats } from './training/adam/control.js';
-export { FusedAdam } from './training/adam/fused-adam.js';
-export type { OptimizerOptions, ParameterGroup, ShardedAdamOptions } from './training/adam/options.js';
-export { ShardedAdam } from './training/adam/sharded-adam.js';
-export { type Checkpoint, load } from './training/checkpoint/load.js';
-export { save } from './training/checkpoint/save.js';
-export type { StateDict } from './training/state-dict.js';
-export { type BatchNormSaved, SyncBatchNorm, type SyncBatchNormOptions } from './training/sync-batch-norm.js';
+export * from './checkpoint/index.js';
+export { type BatchNormSaved, SyncBatchNorm, type SyncBatchNormOptions } from './nn/sync-batch-norm.js';

@@ -1,5 +1,5 @@
 import { existsSync, readdirSync } from 'node:fs';
-import type { CudaInfo } from '../../binding.js';
+import type { CudaInfo } from '../../binding/devices.js';
 import { native } from './addon.js';
 import { unexpected, WarpstepError } from './errors.js';
 

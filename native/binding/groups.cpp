@@ -1,6 +1,6 @@
 #include "binding/call.h"
-#include "core/group/group.h"
 #include "core/latch.h"
+#include "group/group.h"
 
 namespace warpstep::binding {
 namespace {

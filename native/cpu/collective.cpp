@@ -1,8 +1,8 @@
 // Collectives over the control channel. Every rank receives every part and reduces them in rank order, so all get the
 // same bits. It is for development, not for speed.
 #include "core/dispatch.h"
-#include "core/group/group.h"
 #include "cpu/runtime/stream.h"
+#include "group/group.h"
 
 namespace warpstep::cpu {
 namespace {

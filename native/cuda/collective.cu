@@ -1,10 +1,10 @@
 // Collectives over NCCL, in its non-blocking mode so that no call can outlast the group's failure.
 #include <map>
 
-#include "core/group/group.h"
 #include "cuda/kernel/launch.cuh"
-#include "cuda/runtime/nccl_error.h"
+#include "cuda/libraries/nccl_error.h"
 #include "cuda/runtime/pinned.h"
+#include "group/group.h"
 
 namespace warpstep::cuda {
 namespace {

@@ -6,7 +6,7 @@
 #include <array>
 #include <map>
 
-#include "cuda/runtime/blas.h"
+#include "cuda/libraries/blas.h"
 #include "cuda/runtime/stream.h"
 
 namespace warpstep {

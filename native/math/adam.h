@@ -9,7 +9,7 @@
 
 namespace warpstep {
 
-// In the order of lib/ops/adam-options.ts.
+// In the order of lib/optim/settings.ts.
 enum class AdamVariant { AdamW, Adam, Apex, ApexEpsInsideSqrt };
 enum class AdamAction { Step, ReversibleStep, Undo };
 

@@ -6,12 +6,12 @@
 
 namespace warpstep {
 
-// A float64 tensor, in the order of lib/training/adam/control.ts.
+// A float64 tensor, in the order of lib/optim/control.ts.
 struct AdamCounters {
   double steps, skippedSteps, skipsInARow, stepsSinceRescale, publishedE5M2, gradNorm;
 };
 
-// An int32 tensor, in the order of lib/training/adam/control.ts.
+// An int32 tensor, in the order of lib/optim/control.ts.
 struct AdamFlags {
   int32_t skipped;
   // Set by whatever writes a 16-bit value; the second, for good, where writes cannot be seen.

@@ -4,7 +4,7 @@
 
 namespace warpstep {
 
-// In the order of lib/ops/elementwise.ts.
+// In the order of lib/ops/general/elementwise.ts.
 enum class Arithmetic { Add, Multiply, Relu, ReluBackward };
 
 // T is float, double or int64_t. Integers wrap, and relu passes NaN on.

@@ -1,4 +1,4 @@
-// Speaks the control channel of native/core/group/wire.h to a rendezvous that the test has set up on loopback.
+// Speaks the control channel of native/group/wire.h to a rendezvous that the test has set up on loopback.
 import { createHash } from 'node:crypto';
 import { once } from 'node:events';
 import { connect } from 'node:net';

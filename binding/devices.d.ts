@@ -1,0 +1,24 @@
+import type { FileId, Slot, StreamId } from '../binding.js';
+
+export interface CudaInfo {
+  /** 1000 × major + 10 × minor; 0 without a driver. */
+  driverVersion: number;
+  /** 0 in a build without CUDA. */
+  runtimeVersion: number;
+  /** Why the driver lists no GPU, unless there simply is none. */
+  failure?: string;
+  gpus: { name: string; capability: number; memoryBytes: number }[];
+}
+
+export interface DeviceCalls {
+  cudaInfo(): CudaInfo;
+  /** These two load their library, or throw. They return 0 in a build without CUDA. */
+  blasVersion(): number;
+  ncclVersion(path: string): number;
+
+  // Files, written in the order of a CPU stream
+  wrapFile(descriptor: number): FileId;
+  writeFile(stream: StreamId, file: FileId, position: number, count: number, source: Slot): void;
+  /** The errno of the first write that failed, or 0. */
+  fileError(file: FileId): number;
+}

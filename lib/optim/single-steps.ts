@@ -1,0 +1,133 @@
+// apex's single steps over state that the caller owns. One entry or thousands take the same few launches.
+import { native } from '../runtime/addon.js';
+import { COUNT, expectArray, expectObject, expectOptions, NON_NEGATIVE, POSITIVE } from '../runtime/arguments.js';
+import { refuseInCapture, WOULD_FREEZE } from '../runtime/capture.js';
+import { invalid } from '../runtime/errors.js';
+import { type DType, FLOATS, WIDE_FLOATS } from '../tensor/dtype.js';
+import type { Scalar, Tensor } from '../tensor/tensor.js';
+import { optionalSlot, scalarSlot } from '../tensor/view.js';
+import {
+  ADAM_OPTIONS,
+  type AdamOptions,
+  DEFAULT_SETTINGS,
+  expectRule,
+  expectSettings,
+  type Parameter,
+  type Settings,
+  StepArrays,
+} from './settings.js';
+import { launch } from '../ops/launch.js';
+import { Operands } from '../ops/operands.js';
+import { type AdamEntry, createAdamTable } from '../ops/tables.js';
+
+export interface AdamState extends Parameter {
+  /** float32 or float64, like `v`. */
+  m: Tensor;
+  v: Tensor;
+  /** Gets the new value: float16, bfloat16 or float8_e5m2. */
+  copy?: Tensor;
+}
+
+export interface AdamStepOptions extends Omit<AdamOptions, 'lr'> {
+  /** From 1; must be a tensor inside a capture. */
+  step: Scalar;
+  /** 1e-3 */
+  lr?: Scalar;
+  /** Divides the gradient: 1 */
+  gradScale?: Scalar;
+}
+
+// In the order of AdamAction in native/math/adam.h, each with the name of its flag.
+const FLAGS = { adamStep: 'skipIf', reversibleAdamStep: 'flag', undoAdamStep: 'onlyIf' } as const;
+type Action = keyof typeof FLAGS;
+const STATE_KEYS = ['value', 'grad', 'm', 'v', 'copy'];
+const COPIES: readonly DType[] = ['float16', 'bfloat16', 'float8_e5m2'];
+
+function expectStates(operands: Operands, states: readonly AdamState[]): AdamEntry[] {
+  const arrays = new StepArrays(operands);
+  const entries = expectArray(operands.op, 'states', states).map((given, i) => {
+    const name = `states[${i}]`;
+    const state = expectOptions(operands.op, expectObject(operands.op, name, given), STATE_KEYS, name);
+    const value = arrays.add('written', `${name}.value`, state.value, FLOATS);
+    const { shape } = value;
+    const m = arrays.add('written', `${name}.m`, state.m, value.dtype === 'float64' ? ['float64'] : WIDE_FLOATS, shape);
+    return {
+      value,
+      grad: arrays.add('read', `${name}.grad`, state.grad, FLOATS, shape),
+      m,
+      v: arrays.add('written', `${name}.v`, state.v, [m.dtype], shape),
+      copy: state.copy === undefined ? undefined : arrays.add('written', `${name}.copy`, state.copy, COPIES, shape),
+    };
+  });
+  arrays.expectSeparate();
+  for (const { value, copy } of entries) for (const view of [value, copy]) view?.storage.noteWrite();
+  return entries;
+}
+
+function expectInverse(
+  op: string,
+  { betas, weightDecay }: Settings,
+  { variant = 'adamw', lr }: Partial<AdamStepOptions>,
+): void {
+  const refuse = (cause: string) => invalid(op, `a step with ${cause} has no inverse`);
+  if (betas.includes(0)) throw refuse('a beta of 0');
+  if (variant === 'adam' && weightDecay !== 0) throw refuse("variant 'adam' and weightDecay");
+  if (variant === 'adamw' && typeof lr === 'number' && lr * weightDecay === 1) throw refuse('lr × weightDecay = 1');
+}
+
+function run(
+  op: Action,
+  states: readonly AdamState[],
+  options: AdamStepOptions & Partial<Record<(typeof FLAGS)[Action], Tensor>>,
+): void {
+  const operands = new Operands(op);
+  const entries = expectStates(operands, states);
+  const chosen = expectOptions(op, options, [...ADAM_OPTIONS, 'step', 'gradScale', FLAGS[op]]);
+  const settings = expectSettings(op, { ...chosen, lr: undefined });
+  const rule = expectRule(op, chosen);
+  const scalars = [
+    operands.scalar('lr', chosen.lr, NON_NEGATIVE, DEFAULT_SETTINGS.lr),
+    operands.scalar('step', chosen.step, COUNT),
+    operands.scalar('gradScale', chosen.gradScale, POSITIVE, 1),
+  ];
+  if (typeof chosen.step === 'number') refuseInCapture(`${op} with a number as step`, WOULD_FREEZE);
+  const flag = operands.optionalFlag(FLAGS[op], chosen[FLAGS[op]]);
+  if (op !== 'adamStep') expectInverse(op, settings, chosen);
+  if (entries.length === 0) return;
+
+  launch(operands, (call) => {
+    const table = call.add(createAdamTable(op, call.place, entries));
+    const [lr, step, gradScale] = scalars.map((scalar) => call.input(scalar));
+    native.adamSingleStep(
+      call.stream,
+      table.id,
+      Object.keys(FLAGS).indexOf(op),
+      ...rule,
+      ...settings.betas,
+      settings.eps,
+      settings.weightDecay,
+      scalarSlot(lr),
+      scalarSlot(step),
+      scalarSlot(gradScale),
+      optionalSlot(flag),
+    );
+  });
+}
+
+/** One Adam step on every entry, unless the flag `skipIf` (a one-element int32 tensor) is set. */
+export function adamStep(states: readonly AdamState[], options: AdamStepOptions & { skipIf?: Tensor }): void {
+  run('adamStep', states, options);
+}
+
+/**
+ * Steps the elements whose scaled gradient and its square are finite. If an entry has others, `flag` is set to 1 and
+ * element 0 of that entry's `copy` becomes +∞.
+ */
+export function reversibleAdamStep(states: readonly AdamState[], options: AdamStepOptions & { flag?: Tensor }): void {
+  run('reversibleAdamStep', states, options);
+}
+
+/** Inverts `reversibleAdamStep`, given the same gradients and options. With `onlyIf`, only if that flag is set. */
+export function undoAdamStep(states: readonly AdamState[], options: AdamStepOptions & { onlyIf?: Tensor }): void {
+  run('undoAdamStep', states, options);
+}

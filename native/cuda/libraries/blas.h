@@ -1,0 +1,90 @@
+// The part of cuBLAS's Lt interface that matmul uses. It is the same in versions 12 and 13, so the build needs neither
+// the headers nor the library.
+#pragma once
+
+#include <cuda_runtime_api.h>
+#include <library_types.h>
+
+#include "cuda/libraries/loader.h"
+
+namespace warpstep::cuda {
+
+struct Blas {
+  static constexpr int kCompute32F = 68, kCompute64F = 70;
+  enum OperationAttribute { kTransposeA = 3, kTransposeB = 4 };
+  enum Preference {
+    kMaxWorkspaceBytes = 1,
+    kReductionSchemes = 3,
+    kAlignmentA = 5,
+    kAlignmentB,
+    kAlignmentC,
+    kAlignmentD
+  };
+  static constexpr uint32_t kReduceInComputeType = 2;
+
+  struct Choice {
+    uint64_t algorithm[8];
+    size_t workspaceBytes;
+    int state;
+    float waves;
+    int reserved[4];
+  };
+  using Destroy = int(void*);
+  using SetAttribute = int(void*, int attribute, const void* value, size_t bytes);
+
+  size_t (*getVersion)();
+  const char* (*statusName)(int);
+  int (*create)(void**);
+  int (*createOperation)(void**, int computeType, cudaDataType scaleType);
+  int (*createLayout)(void**, cudaDataType, uint64_t rows, uint64_t columns, int64_t stride);
+  int (*createPreference)(void**);
+  Destroy *destroy, *destroyOperation, *destroyLayout, *destroyPreference;
+  SetAttribute *setOperation, *setPreference;
+  int (*choose)(void* handle, void* operation, void* a, void* b, void* c, void* d, void* preference, int wanted,
+                Choice*, int* found);
+  int (*multiply)(void* handle, void* operation, const void* alpha, const void* a, void* aLayout, const void* b,
+                  void* bLayout, const void* beta, const void* c, void* cLayout, void* d, void* dLayout,
+                  const void* algorithm, void* workspace, size_t workspaceBytes, cudaStream_t);
+
+  static const Blas& load() {
+    static const Blas loaded;
+    return loaded;
+  }
+
+  void check(int status) const {
+    constexpr int kAllocationFailed = 3;
+    if (status == 0) return;
+    throw Error(status == kAllocationFailed ? "ERR_OUT_OF_MEMORY" : "ERR_CUDA",
+                std::string("matmul: ") + statusName(status));
+  }
+
+ private:
+  Blas() {
+    // cuBLAS 13 does not run on an older driver; cuBLAS 12 runs on any.
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    std::vector<std::string> names;
+    for (const std::string folder : {"", "/usr/local/cuda/lib64/"}) {
+      if (driver == 0 || driver >= 13000) names.push_back(folder + "libcublasLt.so.13");
+      names.push_back(folder + "libcublasLt.so.12");
+    }
+    const Library library("cuBLAS, which matmul needs on a GPU,", Library::fromEnvironment("WARPSTEP_CUBLAS"), names,
+                          "Install libcublas 12 or 13 (NVIDIA's libcublas-12-9 package, or conda-forge's libcublas)");
+    library.bind(getVersion, "cublasLtGetVersion");
+    library.bind(statusName, "cublasLtGetStatusName");
+    library.bind(create, "cublasLtCreate");
+    library.bind(createOperation, "cublasLtMatmulDescCreate");
+    library.bind(createLayout, "cublasLtMatrixLayoutCreate");
+    library.bind(createPreference, "cublasLtMatmulPreferenceCreate");
+    library.bind(destroy, "cublasLtDestroy");
+    library.bind(destroyOperation, "cublasLtMatmulDescDestroy");
+    library.bind(destroyLayout, "cublasLtMatrixLayoutDestroy");
+    library.bind(destroyPreference, "cublasLtMatmulPreferenceDestroy");
+    library.bind(setOperation, "cublasLtMatmulDescSetAttribute");
+    library.bind(setPreference, "cublasLtMatmulPreferenceSetAttribute");
+    library.bind(choose, "cublasLtMatmulAlgoGetHeuristic");
+    library.bind(multiply, "cublasLtMatmul");
+  }
+};
+
+}  // namespace warpstep::cuda

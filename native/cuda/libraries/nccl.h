@@ -1,0 +1,69 @@
+// The part of NCCL's interface that collectives use, so that the build needs neither its header nor the library.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <climits>
+
+#include "cuda/libraries/loader.h"
+
+namespace warpstep::cuda {
+
+struct Nccl {
+  static constexpr int kSuccess = 0, kCudaError = 1, kRemoteError = 6, kInProgress = 7;
+
+  struct UniqueId {
+    char bytes[128];
+  };
+
+  // As of NCCL 2.18. Later versions fill in their newer fields by `size` and `version`.
+  struct Config {
+    static constexpr int kUnset = INT_MIN;
+    size_t size = sizeof(Config);
+    unsigned magic = 0xcafebeef, version = 21800;
+    int blocking = 0, cgaClusterSize = kUnset, minCtas = kUnset, maxCtas = kUnset;
+    const char* netName = nullptr;
+    int splitShare = kUnset;
+    // Where the next version's first field lies; it must not be left as padding.
+    int trafficClass = kUnset;
+  };
+
+  using Reduce = int(const void* send, void* receive, size_t count, int type, int op, void* communicator, cudaStream_t);
+
+  int (*getVersion)(int*);
+  int (*getUniqueId)(UniqueId*);
+  const char* (*getErrorString)(int);
+  const char* (*getLastError)(void*);
+  int (*commInitRankConfig)(void**, int worldSize, UniqueId, int rank, Config*);
+  int (*commGetAsyncError)(void*, int*);
+  int (*commAbort)(void*);
+  int (*allGather)(const void* send, void* receive, size_t count, int type, void* communicator, cudaStream_t);
+  int (*broadcast)(const void* send, void* receive, size_t count, int type, int root, void* communicator, cudaStream_t);
+  Reduce *allReduce, *reduceScatter;
+
+  // The first call that succeeds decides which library the process uses.
+  static const Nccl& load(const std::string& path) {
+    static const Nccl loaded(
+        Library("NCCL, which groups of GPUs need,",
+                path.empty() ? Library::fromEnvironment("WARPSTEP_NCCL") : Library::Choice{"the ncclPath option", path},
+                {"libnccl.so.2"}, "Install NCCL 2.18 or newer (NVIDIA's libnccl2 package, or conda-forge's nccl)"));
+    return loaded;
+  }
+
+ private:
+  explicit Nccl(const Library& library) {
+    library.bind(getVersion, "ncclGetVersion");
+    library.bind(getUniqueId, "ncclGetUniqueId");
+    library.bind(getErrorString, "ncclGetErrorString");
+    library.bind(getLastError, "ncclGetLastError");
+    library.bind(commInitRankConfig, "ncclCommInitRankConfig");
+    library.bind(commGetAsyncError, "ncclCommGetAsyncError");
+    library.bind(commAbort, "ncclCommAbort");
+    library.bind(allGather, "ncclAllGather");
+    library.bind(broadcast, "ncclBroadcast");
+    library.bind(allReduce, "ncclAllReduce");
+    library.bind(reduceScatter, "ncclReduceScatter");
+  }
+};
+
+}  // namespace warpstep::cuda

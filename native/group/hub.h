@@ -1,0 +1,51 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <thread>
+
+#include "group/socket.h"
+
+namespace warpstep::group {
+
+// The rendezvous, a thread in rank 0's process. It admits each rank once, relays their frames to one another, and
+// announces those that go. It takes no part in what they agree on.
+class Hub {
+ public:
+  Hub(const Endpoint& endpoint, int worldSize, const Key& key);
+  // Delivers what has been relayed so far.
+  ~Hub();
+
+  int port() const { return port_; }
+
+ private:
+  struct Member {
+    std::unique_ptr<Connection> connection;
+    uint64_t launched = 0, finished = 0;
+  };
+  struct Visitor {
+    std::unique_ptr<Connection> connection;
+    Clock::time_point deadline;
+  };
+
+  void serve();
+  void waitForTraffic();
+  void admitVisitors();
+  void greet(Visitor& visitor, const Frame& hello);
+  void hearMember(int rank);
+  void broadcast(const Frame& frame);
+  bool isFlushed() const;
+
+  const Key key_;
+  std::unique_ptr<Socket> listener_;
+  const int port_;
+  std::vector<Member> members_;
+  std::string roster_;
+  std::deque<Visitor> visitors_;
+  // The first failure or departure, for ranks that join after it.
+  std::vector<Frame> badNews_;
+  std::atomic<bool> stopping_{false};
+  std::thread thread_;
+};
+
+}  // namespace warpstep::group

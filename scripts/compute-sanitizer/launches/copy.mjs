@@ -1,0 +1,27 @@
+import { DTYPES, make } from '../tensors.mjs';
+
+/** @type {(from: import('warpstep').DType, to: import('warpstep').DType) => void} */
+function copies(from, to) {
+  make([4096], to).copyFrom(make([4096], from));
+  make([1031], to, 1).copyFrom(make([1031], from, 3));
+  make([5, 64], to)
+    .slice(1, 0, 32)
+    .copyFrom(make([5, 32], from));
+  make([99], to)
+    .slice(0, 0, 99, 2)
+    .fill(0)
+    .copyFrom(make([50], from));
+  for (const [rows, columns] of [
+    [80, 96],
+    [67, 45],
+    [45, 67],
+    [256, 3],
+    [256, 4],
+    [301, 5],
+    [5, 301],
+  ]) {
+    make([columns, rows], to).copyFrom(make([rows, columns], from).transpose());
+  }
+}
+
+for (const from of DTYPES) for (const to of DTYPES) copies(from, to);

@@ -1,0 +1,30 @@
+import * as ws from 'warpstep';
+import { FLOATS, make } from '../tensors.mjs';
+
+function optimizers() {
+  const states = FLOATS.flatMap((dtype) =>
+    [
+      [4096, 0],
+      [2051, 0],
+      [2051, 1],
+    ].map(([size, offset]) => {
+      const [value, grad] = [make([size], dtype, offset), make([size], dtype, offset)];
+      const [m, v] = [0, 1].map(() => make([size], dtype === 'float64' ? dtype : 'float32'));
+      return { value, grad, m, v, copy: make([size], 'float8_e5m2', offset) };
+    }),
+  );
+  for (const optimizer of [new ws.FusedAdam(states), new ws.ShardedAdam(states)]) {
+    optimizer.step();
+    optimizer.zeroGrad();
+  }
+  const flag = make([], 'int32');
+  states[0].grad.fill(Infinity);
+  ws.adamStep(states, { step: 1 });
+  ws.reversibleAdamStep(states, { step: 2, flag });
+  ws.undoAdamStep(states, { step: 2, onlyIf: flag });
+  const [grads, values] = [states.map(({ grad }) => grad), states.map(({ copy }) => copy)];
+  ws.checkFinite([...grads, ...values], flag);
+  ws.copyMany(grads, values);
+}
+
+optimizers();
