@@ -32,5 +32,7 @@ export type DeviceIndex = number;
 export interface Binding
   extends BatchNormCalls, DeviceCalls, GeneralCalls, GroupCalls, LossCalls, MemoryCalls, OptimizerCalls {
   readonly slots: Float64Array;
+  /** Each native enum's members, in order and separated by commas. */
+  readonly enums: Readonly<Record<string, string>>;
   setErrorFactory(factory: (code: string, message: string) => Error): void;
 }

@@ -3,16 +3,17 @@ import type { GroupId } from '../../binding.js';
 import { native } from '../runtime/addon.js';
 import { Capture } from '../runtime/capture.js';
 import type { Place } from '../runtime/device.js';
+import { codesOf } from '../runtime/enums.js';
 import { messageOf, WarpstepError } from '../runtime/errors.js';
 import type { Owned } from '../runtime/owned.js';
 import { streamFor } from '../runtime/stream.js';
 import { copy, fill } from '../tensor/copy.js';
 import { segment, allocateView, slot, type View } from '../tensor/view.js';
 
-// In the order of native/core/ops/collective.h.
-const KINDS = ['allGather', 'allReduce', 'reduceScatter', 'broadcast'] as const;
+const KINDS = codesOf('CollectiveKind', ['allGather', 'allReduce', 'reduceScatter', 'broadcast']);
 export const REDUCE_OPS = ['sum', 'mean', 'min', 'max'] as const;
 export type ReduceOp = (typeof REDUCE_OPS)[number];
+const REDUCTIONS = codesOf('Reduction', REDUCE_OPS);
 
 export interface CollectiveOptions {
   reduction?: ReduceOp;
@@ -65,7 +66,7 @@ export class Communicator {
 
   run(
     op: string,
-    kind: (typeof KINDS)[number],
+    kind: keyof typeof KINDS,
     send: View,
     receive: View,
     { reduction = 'sum', root = 0, failed = this.failed }: CollectiveOptions = {},
@@ -80,8 +81,8 @@ export class Communicator {
     native.collective(
       stream,
       this.group.id,
-      KINDS.indexOf(kind),
-      REDUCE_OPS.indexOf(reduction),
+      KINDS[kind],
+      REDUCTIONS[reduction],
       root,
       share,
       slot(send),

@@ -1,5 +1,6 @@
 // What the optimizers and apex's single steps check alike.
 import { expectBoolean, expectChoice, expectNumber, NON_NEGATIVE, type Range } from '../runtime/arguments.js';
+import { codesOf } from '../runtime/enums.js';
 import { invalid, show, unexpected } from '../runtime/errors.js';
 import { type DType } from '../tensor/dtype.js';
 import { findOverlap } from '../tensor/overlap.js';
@@ -32,8 +33,8 @@ export interface AdamOptions {
 export const SETTING_OPTIONS = ['lr', 'betas', 'eps', 'weightDecay'];
 export const ADAM_OPTIONS = [...SETTING_OPTIONS, 'variant', 'biasCorrection'];
 
-// In the order of AdamVariant in native/math/adam.h.
 const VARIANTS = ['adamw', 'adam', 'apex', 'apexEpsInsideSqrt'] as const;
+const VARIANT_CODES = codesOf('AdamVariant', VARIANTS);
 const BETA: Range = { words: 'a number of at least 0 and below 1', has: (x) => x >= 0 && x < 1 };
 
 export type Settings = Required<Pick<AdamOptions, 'lr' | 'betas' | 'eps' | 'weightDecay'>>;
@@ -63,7 +64,7 @@ export type Rule = [variant: number, biasCorrection: boolean];
 
 export function expectRule(op: string, options: Pick<AdamOptions, 'variant' | 'biasCorrection'>): Rule {
   return [
-    VARIANTS.indexOf(expectChoice(op, 'variant', options.variant, VARIANTS, 'adamw')),
+    VARIANT_CODES[expectChoice(op, 'variant', options.variant, VARIANTS, 'adamw')],
     expectBoolean(op, 'biasCorrection', options.biasCorrection, true),
   ];
 }

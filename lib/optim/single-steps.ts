@@ -2,6 +2,7 @@
 import { native } from '../runtime/addon.js';
 import { COUNT, expectArray, expectObject, expectOptions, NON_NEGATIVE, POSITIVE } from '../runtime/arguments.js';
 import { refuseInCapture, WOULD_FREEZE } from '../runtime/capture.js';
+import { codesOf } from '../runtime/enums.js';
 import { invalid } from '../runtime/errors.js';
 import { type DType, FLOATS, WIDE_FLOATS } from '../tensor/dtype.js';
 import type { Scalar, Tensor } from '../tensor/tensor.js';
@@ -37,7 +38,9 @@ export interface AdamStepOptions extends Omit<AdamOptions, 'lr'> {
   gradScale?: Scalar;
 }
 
-// In the order of AdamAction in native/math/adam.h, each with the name of its flag.
+const CODES = codesOf('AdamAction', ['step', 'reversibleStep', 'undo']);
+const ACTIONS = { adamStep: CODES.step, reversibleAdamStep: CODES.reversibleStep, undoAdamStep: CODES.undo };
+// What each call names its flag.
 const FLAGS = { adamStep: 'skipIf', reversibleAdamStep: 'flag', undoAdamStep: 'onlyIf' } as const;
 type Action = keyof typeof FLAGS;
 const STATE_KEYS = ['value', 'grad', 'm', 'v', 'copy'];
@@ -101,7 +104,7 @@ function run(
     native.adamSingleStep(
       call.stream,
       table.id,
-      Object.keys(FLAGS).indexOf(op),
+      ACTIONS[op],
       ...rule,
       ...settings.betas,
       settings.eps,

@@ -1,4 +1,5 @@
-// In the order of DType in native/math/dtype.h.
+import { codesOf } from '../runtime/enums.js';
+
 export const DTYPES = [
   'float64',
   'float32',
@@ -36,7 +37,7 @@ export const BYTES: Readonly<Record<DType, number>> = {
   complex64: 8,
 };
 
-export const DTYPE_CODES = new Map(DTYPES.map((dtype, code) => [dtype, code]));
+export const DTYPE_CODES = new Map(Object.entries(codesOf('DType', DTYPES)));
 
 /** What sums and statistics of a float dtype are kept in. */
 export function wideOf(dtype: DType): DType {

@@ -2,6 +2,8 @@
 
 namespace warpstep::binding {
 
+WS_EXPORT_ENUM(DType);
+
 WS_EXPORT(setErrorFactory) {
   const auto factory = call.value();
   require(factory.IsFunction(), "expected a function");
@@ -22,6 +24,9 @@ static Napi::Object initialize(Napi::Env env, Napi::Object exports) {
   env.AddCleanupHook([environment] { ignoringErrors([&] { environment->shutDown(); }); });
 
   exports["slots"] = environment->createSlots();
+  auto enums = Napi::Object::New(env);
+  for (const auto& [name, members] : exportedEnums()) enums[name] = members;
+  exports["enums"] = enums;
   for (const Export* entry = Export::first; entry; entry = entry->next) {
     napi_value function = nullptr;
     napi_create_function(env, entry->name, NAPI_AUTO_LENGTH, Call::invoke, const_cast<Export*>(entry), &function);

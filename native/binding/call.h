@@ -45,8 +45,8 @@ class Call {
   // Skips the next argument if it is undefined.
   bool skipAbsent();
   template <class Enum>
-  Enum choice(Enum last) {
-    return Enum(count(int64_t(last)));
+  Enum choice() {
+    return Enum(count(kMemberCount<Enum> - 1));
   }
   template <class T>
   T& object() {
@@ -115,6 +115,15 @@ struct Export {
   void (*body)(Call&);
   const Export* next;
 };
+
+// The members of each exported enum, by the enum's name.
+inline std::map<std::string, const char*>& exportedEnums() {
+  static std::map<std::string, const char*> enums;
+  return enums;
+}
+
+#define WS_EXPORT_ENUM(Name) \
+  static const bool exported##Name = exportedEnums().emplace(#Name, memberNames(Name{})).second
 
 #define WS_EXPORT(name)                                \
   static void name##Body(Call& call);                  \

@@ -44,6 +44,9 @@ void promiseOf(
 
 }  // namespace
 
+WS_EXPORT_ENUM(CollectiveKind);
+WS_EXPORT_ENUM(Reduction);
+
 WS_EXPORT(ncclVersion) {
   [[maybe_unused]] const std::string path = call.string();
   call.returnsNumber(0);
@@ -124,8 +127,8 @@ WS_EXPORT(collective) {
   Stream& stream = call.stream();
   auto& group = call.object<Group>();
   const int worldSize = group.session().membership().worldSize;
-  Collective op{call.choice(CollectiveKind::Broadcast),
-                call.choice(Reduction::Max),
+  Collective op{call.choice<CollectiveKind>(),
+                call.choice<Reduction>(),
                 int(call.count(worldSize - 1)),
                 call.count(),
                 {},

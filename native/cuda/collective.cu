@@ -58,7 +58,8 @@ int ncclTypeOf(DType dtype) {
 }
 
 int ncclOpOf(Reduction reduction) {
-  constexpr Reduction kByCode[] = {Reduction::Sum, Reduction(-1), Reduction::Max, Reduction::Min, Reduction::Mean};
+  constexpr Reduction kByCode[] = {Reduction::Sum, Reduction(kMemberCount<Reduction>), Reduction::Max, Reduction::Min,
+                                   Reduction::Mean};
   return int(std::find(std::begin(kByCode), std::end(kByCode), reduction) - kByCode);
 }
 

@@ -9,9 +9,8 @@
 
 namespace warpstep {
 
-// In the order of lib/optim/settings.ts.
-enum class AdamVariant { AdamW, Adam, Apex, ApexEpsInsideSqrt };
-enum class AdamAction { Step, ReversibleStep, Undo };
+WS_NAMED_ENUM(AdamVariant, AdamW, Adam, Apex, ApexEpsInsideSqrt)
+WS_NAMED_ENUM(AdamAction, Step, ReversibleStep, Undo)
 
 struct AdamSettings {
   double lr, beta1, beta2, eps, weightDecay;

@@ -1,31 +1,19 @@
 // Dtype tags, and access to elements whose dtype is known only at run time.
 #pragma once
 
+#include "math/named_enum.h"
 #include "math/number.h"
 
 namespace warpstep {
 
-// In the order of DTYPES in lib/tensor/dtype.ts.
-enum class DType : uint8_t {
-  Float64,
-  Float32,
-  Float16,
-  BFloat16,
-  E5M2,
-  Int64,
-  Int32,
-  Int16,
-  Int8,
-  UInt8,
-  Bool,
-  Complex64
-};
-constexpr int kDTypeCount = 12;
+WS_NAMED_ENUM(DType, Float64, Float32, Float16, BFloat16, Float8E5M2, Int64, Int32, Int16, Int8, UInt8, Bool, Complex64)
+constexpr int kDTypeCount = kMemberCount<DType>;
 
 // clang-format off
 #define WS_EACH_DTYPE(X)                                                                                      \
-  X(Float64, double) X(Float32, float) X(Float16, Half) X(BFloat16, BFloat16) X(E5M2, E5M2) X(Int64, int64_t) \
-  X(Int32, int32_t) X(Int16, int16_t) X(Int8, int8_t) X(UInt8, uint8_t) X(Bool, Bool) X(Complex64, Complex64)
+  X(Float64, double) X(Float32, float) X(Float16, Half) X(BFloat16, BFloat16) X(Float8E5M2, E5M2)             \
+  X(Int64, int64_t) X(Int32, int32_t) X(Int16, int16_t) X(Int8, int8_t) X(UInt8, uint8_t) X(Bool, Bool)       \
+  X(Complex64, Complex64)
 // clang-format on
 
 template <class T>

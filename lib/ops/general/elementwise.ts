@@ -1,5 +1,6 @@
 import { native } from '../../runtime/addon.js';
 import { ANY_NUMBER, expectOptions, INTEGER } from '../../runtime/arguments.js';
+import { codesOf } from '../../runtime/enums.js';
 import { show, unexpected } from '../../runtime/errors.js';
 import { atLeastAsWide, FLOATS, INTEGERS, NUMBERS } from '../../tensor/dtype.js';
 import { coincide, overlaps } from '../../tensor/overlap.js';
@@ -10,10 +11,9 @@ import { denseStrides, optionalSlot, scalarSlot, slot, type View } from '../../t
 import { launch, resultOf } from '../launch.js';
 import { Operands } from '../operands.js';
 
-// In the order of Arithmetic in native/math/elementwise.h.
-const KINDS = ['add', 'mul', 'relu', 'reluBackward'];
+const KINDS = codesOf('Arithmetic', ['add', 'mul', 'relu', 'reluBackward']);
 /** @internal */
-export const ADD = KINDS.indexOf('add');
+export const ADD = KINDS.add;
 const OUT = ['out'];
 
 interface Out {
@@ -43,7 +43,7 @@ function run(operands: Operands, a: View, b: View | number, options: Out | undef
     if (target.size > 0)
       native.elementwise(
         call.stream,
-        KINDS.indexOf(op),
+        KINDS[op as keyof typeof KINDS],
         slot(target),
         slot(left),
         optionalSlot(right),

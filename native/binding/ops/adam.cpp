@@ -34,7 +34,7 @@ AdamEntry readEntry(TableRows& rows) {
           copy.dtype,  wide,        aligned};
 }
 
-AdamRule readRule(Call& call) { return {call.choice(AdamVariant::ApexEpsInsideSqrt), call.flag()}; }
+AdamRule readRule(Call& call) { return {call.choice<AdamVariant>(), call.flag()}; }
 
 template <class Record>
 Record* readRecords(Call& call, int64_t count) {
@@ -42,6 +42,9 @@ Record* readRecords(Call& call, int64_t count) {
 }
 
 }  // namespace
+
+WS_EXPORT_ENUM(AdamVariant);
+WS_EXPORT_ENUM(AdamAction);
 
 WS_EXPORT(createAdamTable) {
   auto table = std::make_shared<AdamTable>();
@@ -86,7 +89,7 @@ WS_EXPORT(adamSingleStep) {
   Stream& stream = call.stream();
   auto& table = call.object<AdamTable>();
   require(table.groupCount == 1, "a single step has one parameter group");
-  const AdamRequest request{call.choice(AdamAction::Undo),
+  const AdamRequest request{call.choice<AdamAction>(),
                             readRule(call),
                             {0, call.number(), call.number(), call.number(), call.number()},
                             call.scalar(),

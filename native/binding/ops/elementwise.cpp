@@ -4,9 +4,11 @@
 
 namespace warpstep::binding {
 
+WS_EXPORT_ENUM(Arithmetic);
+
 WS_EXPORT(elementwise) {
   call.stream();
-  Elementwise op{call.choice(Arithmetic::ReluBackward), call.destination(Numbers::kMask), {}, {}, {}};
+  Elementwise op{call.choice<Arithmetic>(), call.destination(Numbers::kMask), {}, {}, {}};
   op.a = call.source(Numbers::kMask, op.out);
   if (!call.skipAbsent()) op.b = call.source(Numbers::kMask, op.out);
   op.scalar = call.scalar();

@@ -4,9 +4,8 @@
 
 namespace warpstep {
 
-// In the order of lib/distributed/communicator.ts.
-enum class CollectiveKind { AllGather, AllReduce, ReduceScatter, Broadcast };
-enum class Reduction { Sum, Mean, Min, Max };
+WS_NAMED_ENUM(CollectiveKind, AllGather, AllReduce, ReduceScatter, Broadcast)
+WS_NAMED_ENUM(Reduction, Sum, Mean, Min, Max)
 
 using Reducible = TypeList<float, Half, BFloat16, double, int32_t, int64_t, uint8_t, int8_t>;
 

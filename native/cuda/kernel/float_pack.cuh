@@ -20,7 +20,7 @@ struct FloatPack {
     };
     if (dtype == DType::Float32)
       take(uint32_t{});
-    else if (dtype == DType::E5M2)
+    else if (dtype == DType::Float8E5M2)
       take(uint8_t{});
     else
       take(uint16_t{});
@@ -41,7 +41,7 @@ struct FloatPack {
             [&](auto zero) { Pack<decltype(zero), N>::of(values).store(static_cast<decltype(zero)*>(array) + first); });
   }
 
-  WS_INLINE static bool holds(DType dtype) { return dtype >= DType::Float32 && dtype <= DType::E5M2; }
+  WS_INLINE static bool holds(DType dtype) { return dtype >= DType::Float32 && dtype <= DType::Float8E5M2; }
 
  private:
   template <class Fn>
