@@ -15,6 +15,8 @@ export default defineConfig(
     rules: {
       // `this: void` is how unbound-method is told that a method may be passed around.
       '@typescript-eslint/no-invalid-void-type': ['error', { allowAsThisParameter: true }],
+      // A constructor checks `arguments`, since a rest parameter would show in its type.
+      'prefer-rest-params': 'off',
       '@typescript-eslint/restrict-template-expressions': ['error', { allowNumber: true }],
     },
   },

@@ -19,6 +19,7 @@ export type { HostArray, HostData, Nested } from './tensor/host-data.js';
 export type { Shape } from './tensor/shape.js';
 export { type Scalar, Tensor, type TensorOptions } from './tensor/tensor.js';
 
+export * from './autograd/index.js';
 export * from './optim/index.js';
 export {
   type ForwardOutputOptions,

@@ -1,5 +1,6 @@
 import type { GroupId } from '../../binding.js';
-import { launch, resultOf } from '../ops/launch.js';
+import { launch } from '../ops/gateway.js';
+import { resultOf } from '../ops/launch.js';
 import { Operands } from '../ops/operands.js';
 import { native } from '../runtime/addon.js';
 import { expectArray, expectChoice, expectNumber, expectOptions, INTEGER, integersIn } from '../runtime/arguments.js';

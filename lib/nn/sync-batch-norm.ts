@@ -1,9 +1,10 @@
 import type { NormalizerArguments } from '../../binding/batch-norm.js';
 import type { Communicator } from '../distributed/communicator.js';
 import { type GroupOption, resolveGroup } from '../distributed/process-group.js';
-import type { Parameter } from '../optim/settings.js';
+import type { Parameter } from '../autograd/parameter.js';
 import { ChannelLayout, CHANNELS, CORRECTION_ROWS, MOMENT_ROWS, STATISTICS_ROWS } from '../ops/batch-norm/channels.js';
-import { type Launch, launch } from '../ops/launch.js';
+import { launch } from '../ops/gateway.js';
+import { type Launch } from '../ops/launch.js';
 import { Operands } from '../ops/operands.js';
 import { native } from '../runtime/addon.js';
 import {

@@ -74,17 +74,6 @@ export class Launch extends Resources {
   }
 }
 
-export function launch<T>({ op, place }: { op: string; place: Place }, body: (call: Launch) => T): T {
-  const call = new Launch(op, place);
-  try {
-    const result = body(call);
-    call.finish();
-    return result;
-  } finally {
-    call.dispose();
-  }
-}
-
 /** What an op returns: the caller's `out` if there was one, or else a new tensor over the result. */
 export function resultOf(out: Tensor | undefined, result: View): Tensor {
   return out ?? Tensor.sharing(result);

@@ -5,7 +5,8 @@ import { type DType, DTYPES, FLOATS } from '../tensor/dtype.js';
 import { findOverlap, overlaps } from '../tensor/overlap.js';
 import type { Tensor } from '../tensor/tensor.js';
 import { isPlain, optionalSlot, slot, type View } from '../tensor/view.js';
-import { type Launch, launch } from './launch.js';
+import { launch } from './gateway.js';
+import { type Launch } from './launch.js';
 import { Operands } from './operands.js';
 import { createList } from './tables.js';
 

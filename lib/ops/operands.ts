@@ -1,4 +1,6 @@
 // Checks of tensor arguments.
+import type { Tracked } from '../autograd/node.js';
+import { Tape } from '../autograd/tape.js';
 import { expectNumber, type Range } from '../runtime/arguments.js';
 import type { Place } from '../runtime/device.js';
 import { show, unexpected } from '../runtime/errors.js';
@@ -10,6 +12,10 @@ import type { View } from '../tensor/view.js';
 
 /** Checks one op's tensors, which must all be on the device of the first. */
 export class Operands {
+  /** Inside `gradients`, the arguments that need one, if any do. */
+  tracked: Tracked[] | undefined;
+  /** The name of the argument that the result goes to, if one was given. */
+  destination: string | undefined;
   #place: Place | undefined;
 
   constructor(
@@ -32,14 +38,27 @@ export class Operands {
       throw unexpected(op, `the device of ${name}`, this.#place.name, view.storage.place.name);
     if (!dtypes.includes(view.dtype)) throw unexpected(op, `the dtype of ${name}`, dtypes.join(' or '), view.dtype);
     if (shape && !sameShape(view.shape, shape)) throw unexpected(op, `the shape of ${name}`, show(shape), view.shape);
+    const gradient = Tape.active?.gradientOf(op, name, view);
+    if (gradient) (this.tracked ??= []).push({ name, view, gradient });
     return view;
+  }
+
+  needsGradient(argument: View | number | undefined): boolean {
+    return this.tracked?.some(({ view }) => view === argument) ?? false;
   }
 
   optional(name: string, value: unknown, dtypes: readonly DType[], shape?: Shape): View | undefined {
     return value === undefined ? undefined : this.tensor(name, value, dtypes, shape);
   }
 
+  /** Where a result goes. */
   written(name: string, value: unknown, dtypes?: readonly DType[], shape?: Shape): View {
+    this.destination = name;
+    return this.updated(name, value, dtypes, shape);
+  }
+
+  /** State that the op changes on the side, such as running statistics. */
+  updated(name: string, value: unknown, dtypes?: readonly DType[], shape?: Shape): View {
     const view = this.tensor(name, value, dtypes, shape);
     expectWritable(this.op, name, view);
     return view;

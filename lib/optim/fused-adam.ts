@@ -1,7 +1,7 @@
 import type { AdamTableId, ListId } from '../../binding.js';
 import { fuse } from '../distributed/buckets.js';
-import type { Parameter } from './settings.js';
-import { launch } from '../ops/launch.js';
+import type { Parameter } from '../autograd/parameter.js';
+import { launch } from '../ops/gateway.js';
 import { createAdamTable, createList } from '../ops/tables.js';
 import { native } from '../runtime/addon.js';
 import { expectOptions } from '../runtime/arguments.js';

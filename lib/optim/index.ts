@@ -1,5 +1,5 @@
 export { type AdamState, adamStep, type AdamStepOptions, reversibleAdamStep, undoAdamStep } from './single-steps.js';
-export type { AdamOptions, Parameter } from './settings.js';
+export type { AdamOptions } from './settings.js';
 export type { OptimizerStats } from './control.js';
 export { FusedAdam } from './fused-adam.js';
 export type { OptimizerOptions, ParameterGroup, ShardedAdamOptions } from './options.js';

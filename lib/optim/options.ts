@@ -1,4 +1,5 @@
 // Reads an optimizer's arguments.
+import type { Parameter } from '../autograd/parameter.js';
 import type { Communicator } from '../distributed/communicator.js';
 import { type GroupOption, resolveGroup } from '../distributed/process-group.js';
 import {
@@ -6,7 +7,6 @@ import {
   type AdamOptions,
   expectRule,
   expectSettings,
-  type Parameter,
   type Rule,
   SETTING_OPTIONS,
   type Settings,

@@ -5,15 +5,8 @@ import { invalid, show, unexpected } from '../runtime/errors.js';
 import { type DType } from '../tensor/dtype.js';
 import { findOverlap } from '../tensor/overlap.js';
 import type { Shape } from '../tensor/shape.js';
-import type { Tensor } from '../tensor/tensor.js';
 import { isPlain, type View } from '../tensor/view.js';
 import type { Operands } from '../ops/operands.js';
-
-/** Dense tensors of one shape; their float dtypes may differ. */
-export interface Parameter {
-  value: Tensor;
-  grad: Tensor;
-}
 
 export interface AdamOptions {
   /** 1e-3 */

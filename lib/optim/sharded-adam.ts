@@ -1,6 +1,6 @@
 import assert from 'node:assert';
-import type { Parameter } from './settings.js';
-import { launch } from '../ops/launch.js';
+import type { Parameter } from '../autograd/parameter.js';
+import { launch } from '../ops/gateway.js';
 import { refuseInCapture, WOULD_WAIT } from '../runtime/capture.js';
 import type { Resources } from '../runtime/owned.js';
 import { copy, fill } from '../tensor/copy.js';

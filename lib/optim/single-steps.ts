@@ -1,4 +1,5 @@
 // apex's single steps over state that the caller owns. One entry or thousands take the same few launches.
+import type { Parameter } from '../autograd/parameter.js';
 import { native } from '../runtime/addon.js';
 import { COUNT, expectArray, expectObject, expectOptions, NON_NEGATIVE, POSITIVE } from '../runtime/arguments.js';
 import { refuseInCapture, WOULD_FREEZE } from '../runtime/capture.js';
@@ -13,11 +14,10 @@ import {
   DEFAULT_SETTINGS,
   expectRule,
   expectSettings,
-  type Parameter,
   type Settings,
   StepArrays,
 } from './settings.js';
-import { launch } from '../ops/launch.js';
+import { launch } from '../ops/gateway.js';
 import { Operands } from '../ops/operands.js';
 import { type AdamEntry, createAdamTable } from '../ops/tables.js';
 

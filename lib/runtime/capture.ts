@@ -4,8 +4,22 @@ import { native } from './addon.js';
 import type { Place } from './device.js';
 import { invalid } from './errors.js';
 
+/** How often something has written all the storages that it writes. Once retired, it writes no more. */
+export interface WriteCount {
+  writes: number;
+  retired: boolean;
+}
+
+/** A note of a storage's version, which a replay makes current again. */
+export interface Renewable {
+  readonly isNeeded: boolean;
+  renew(): void;
+}
+
 export class Capture {
   static active: Capture | undefined;
+  readonly replays: WriteCount = { writes: 0, retired: false };
+  stamps: Renewable[] = [];
   readonly #lanes = new Map<StreamId, StreamId>();
 
   constructor(

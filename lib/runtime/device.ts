@@ -2,6 +2,7 @@ import { existsSync, readdirSync } from 'node:fs';
 import type { CudaInfo } from '../../binding/devices.js';
 import { native } from './addon.js';
 import { unexpected, WarpstepError } from './errors.js';
+import { strict } from './strict.js';
 
 /** `'cuda'` is this rank's GPU. */
 export type Device = 'cpu' | 'cuda' | `cuda:${number}`;
@@ -95,24 +96,24 @@ export function placeOf(op: string, device: unknown): Place {
 }
 
 /** The usable devices, GPUs first. */
-export function devices(): Device[] {
+export const devices = strict(function devices(): Device[] {
   const usable = [...cudaInfo().gpus.keys()].filter((index) => !gpuProblem(index));
   return [...usable.map((index) => `cuda:${index}` as const), 'cpu'];
-}
+});
 
 /**
  * WARPSTEP_DEVICE, else this rank's GPU, else 'cpu' on a machine with no GPU. A GPU that is there but unusable
  * throws.
  */
-export function defaultDevice(): Device {
+export const defaultDevice = strict(function defaultDevice(): Device {
   return placeOf('defaultDevice', undefined).name;
-}
+});
 
 /** The GPU's product name, or 'CPU'. */
-export function deviceName(device?: Device): string {
+export const deviceName = strict(function deviceName(device?: Device): string {
   const place = placeOf('deviceName', device);
   return place === CPU ? 'CPU' : cudaInfo().gpus[place.index].name;
-}
+});
 
 export interface MemoryStats {
   /** Held by tensors, optimizers and graphs. */
@@ -126,11 +127,11 @@ export interface MemoryStats {
 }
 
 /** This thread's use of a device's memory. */
-export function memoryStats(device?: Device): MemoryStats {
+export const memoryStats = strict(function memoryStats(device?: Device): MemoryStats {
   return native.memoryStats(placeOf('memoryStats', device).index);
-}
+});
 
 /** Restarts `peakBytes` from what is allocated now. */
-export function resetPeakMemory(device?: Device): void {
+export const resetPeakMemory = strict(function resetPeakMemory(device?: Device): void {
   native.resetPeakMemory(placeOf('resetPeakMemory', device).index);
-}
+});

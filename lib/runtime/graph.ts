@@ -6,6 +6,7 @@ import { type Device, type Place, placeOf } from './device.js';
 import { disposed, invalid } from './errors.js';
 import { Owned, type Resource } from './owned.js';
 import { collecting } from './scope.js';
+import { makeReadOnly, strictClass } from './strict.js';
 import { streamFor } from './stream.js';
 
 /**
@@ -16,21 +17,21 @@ import { streamFor } from './stream.js';
 export class Graph<T> implements Disposable {
   /** What `fn` returned; each replay refills those tensors. They belong to the graph. */
   readonly result: T;
-  readonly #place: Place;
+  readonly #capture: Capture;
   readonly #graph: Owned<GraphId>;
   readonly #tensors: Resource[] = [];
 
   private constructor(fn: () => T, place: Place) {
     const op = 'Graph.capture';
     if (typeof place !== 'object') throw invalid('Graph', 'graphs are made by Graph.capture(fn)');
-    this.#place = place;
     this.#graph = new Owned(native.createGraph(streamFor(op, place)));
-    const capture = (Capture.active = new Capture(place, this.#graph.id));
+    const capture = (this.#capture = Capture.active = new Capture(place, this.#graph.id));
     try {
       // Opens the first lane, so that a capture of nothing is a graph too.
       streamFor(op, place);
       this.result = collecting(this.#tensors, () => callSynchronous(op, fn));
       native.finishGraph(this.#graph.id);
+      capture.stamps = capture.stamps.filter(({ isNeeded }) => isNeeded);
     } catch (error) {
       this.dispose();
       throw error;
@@ -38,6 +39,7 @@ export class Graph<T> implements Disposable {
       Capture.active = undefined;
       capture.releaseLanes();
     }
+    makeReadOnly('Graph', this as Graph<T>, ['result']);
   }
 
   /** Records what `fn` queues on `device`. */
@@ -50,12 +52,16 @@ export class Graph<T> implements Disposable {
   replay(): void {
     refuseInCapture('replay', 'graphs do not nest');
     if (this.#graph.released) throw disposed('replay', 'the graph');
-    native.replayGraph(streamFor('replay', this.#place), this.#graph.id);
+    const { place, replays, stamps } = this.#capture;
+    native.replayGraph(streamFor('replay', place), this.#graph.id);
+    replays.writes++;
+    for (const stamp of stamps) stamp.renew();
   }
 
   /** Also disposes the tensors made in the capture. Replays already queued still run. */
   dispose(): void {
     this.#graph.dispose();
+    this.#capture.replays.retired = true;
     for (const tensor of this.#tensors.splice(0)) tensor.dispose();
   }
 
@@ -63,3 +69,5 @@ export class Graph<T> implements Disposable {
     this.dispose();
   }
 }
+
+strictClass(Graph);

@@ -1,5 +1,6 @@
 import { callSynchronous, type Synchronous } from './arguments.js';
 import type { Resource } from './owned.js';
+import { strict } from './strict.js';
 
 let innermost: Resource[] | undefined;
 
@@ -33,7 +34,7 @@ function gatherReachable(result: unknown, candidates: readonly Resource[]): Set<
 }
 
 /** Runs `fn` and disposes the tensors it made, except those it returns (alone or nested in arrays and objects). */
-export function scope<T>(fn: Synchronous<T>): T {
+export const scope = strict(function scope<T>(fn: Synchronous<T>): T {
   const made: Resource[] = [];
   let kept: Set<unknown> | undefined;
   try {
@@ -46,4 +47,4 @@ export function scope<T>(fn: Synchronous<T>): T {
       else resource.dispose();
     }
   }
-}
+});

@@ -5,6 +5,7 @@ import { Capture, refuseInCapture, WOULD_WAIT } from './capture.js';
 import { CPU, type Device, type Place, placeOf } from './device.js';
 import { disposed, invalid, unexpected } from './errors.js';
 import { Owned } from './owned.js';
+import { expectAtMost, strict, strictClass } from './strict.js';
 
 /** A point in a stream, made by `stream.record()`. */
 export class StreamEvent implements Disposable {
@@ -50,6 +51,7 @@ export class Stream implements Disposable {
   readonly #stream: Owned<StreamId>;
 
   constructor(device?: Device) {
+    expectAtMost('Stream', 1, arguments);
     this.place = placeOf('Stream', device);
     const { index } = this.place;
     this.#stream = new Owned(
@@ -58,7 +60,8 @@ export class Stream implements Disposable {
   }
 
   /** Wraps a cudaStream_t that another library owns, and must keep until this is disposed. */
-  static fromHandle(handle: bigint, device: Device = 'cuda'): Stream {
+  static fromHandle(handle: bigint, device?: Device): Stream {
+    if (device === undefined) device = 'cuda';
     const op = 'Stream.fromHandle';
     if (typeof handle !== 'bigint' || BigInt.asUintN(64, handle) !== handle)
       throw unexpected(op, 'handle', 'a cudaStream_t as a bigint', handle);
@@ -112,6 +115,9 @@ export class Stream implements Disposable {
   }
 }
 
+strictClass(StreamEvent, { internal: ['idOf'] });
+strictClass(Stream, { internal: ['target'] });
+
 function currentOn(place: Place): Stream {
   let stream = current.get(place);
   if (!stream) {
@@ -128,15 +134,15 @@ export function streamFor(op: string, place: Place): StreamId {
 }
 
 /** The stream that ops on `device` are queued on. */
-export function currentStream(device?: Device): Stream {
+export const currentStream = strict(function currentStream(device?: Device): Stream {
   return currentOn(placeOf('currentStream', device));
-}
+});
 
 /**
  * Runs `fn` with `stream` as the current stream of its device. `stream` first waits for the current stream. To use the
  * results outside, wait for an event that it records.
  */
-export function withStream<T>(stream: Stream, fn: Synchronous<T>): T {
+export const withStream = strict(function withStream<T>(stream: Stream, fn: Synchronous<T>): T {
   const op = 'withStream';
   if (!(stream instanceof Stream)) throw unexpected(op, 'stream', 'a Stream', stream);
   const outer = currentOn(stream.place);
@@ -147,10 +153,10 @@ export function withStream<T>(stream: Stream, fn: Synchronous<T>): T {
   } finally {
     current.set(stream.place, outer);
   }
-}
+});
 
 /** Resolves when every stream of the device has done the work queued so far, or rejects with its late error. */
-export function synchronize(device?: Device): Promise<void> {
+export const synchronize = strict(function synchronize(device?: Device): Promise<void> {
   refuseInCapture('synchronize', WOULD_WAIT);
   return native.synchronizeDevice(placeOf('synchronize', device).index);
-}
+});

@@ -5,6 +5,7 @@ import { invalid, show } from '../runtime/errors.js';
 import { streamFor } from '../runtime/stream.js';
 import type { DType } from './dtype.js';
 import { coincide, overlaps } from './overlap.js';
+import { recording } from './recording.js';
 import { broadcast } from './reshaping.js';
 import type { Shape } from './shape.js';
 import { allocateView, isPlain, repeatsElements, restride, slot, type View } from './view.js';
@@ -17,6 +18,7 @@ export function expectWritable(op: string, name: string, view: View): void {
       `expected ${name} to hold each element once, got shape ${show(view.shape)} with strides ${show(view.strides)}`,
     );
   }
+  recording.active?.expectUnrecorded(op, name, view);
   view.storage.noteWrite();
 }
 

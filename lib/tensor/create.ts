@@ -13,12 +13,13 @@ import { contiguousStrides, expectShape, type Shape, sizeOf } from './shape.js';
 import { Storage } from './storage.js';
 import { createTensor, Tensor, TENSOR_OPTIONS, type TensorOptions } from './tensor.js';
 import { makeView, slot, spanOf } from './view.js';
+import { strict } from '../runtime/strict.js';
 
 const SHAPED_OPTIONS = [...TENSOR_OPTIONS, 'shape'];
 const RANDOM_OPTIONS = [...TENSOR_OPTIONS, 'seed', 'std'];
 
 /** Converts values. A typed array sets the default dtype; plain numbers default to float32. complex64 takes re/im pairs. */
-export function tensor(data: HostData, options?: TensorOptions & { shape?: Shape }): Tensor {
+export const tensor = strict(function tensor(data: HostData, options?: TensorOptions & { shape?: Shape }): Tensor {
   const op = 'tensor';
   const chosen = expectOptions(op, options, SHAPED_OPTIONS);
   const given = hostValues(op, data, chosen.dtype);
@@ -29,10 +30,13 @@ export function tensor(data: HostData, options?: TensorOptions & { shape?: Shape
   return createTensor(op, shape, chosen, values.naturalDType, undefined, (view) => {
     upload(op, view, values.array, values.dtype);
   });
-}
+});
 
 /** Takes raw little-endian bytes as they are. */
-export function fromBytes(bytes: ArrayBufferView, options: TensorOptions & { dtype: DType; shape: Shape }): Tensor {
+export const fromBytes = strict(function fromBytes(
+  bytes: ArrayBufferView,
+  options: TensorOptions & { dtype: DType; shape: Shape },
+): Tensor {
   const op = 'fromBytes';
   if (!ArrayBuffer.isView(bytes)) throw unexpected(op, 'bytes', 'a typed array, Buffer or DataView', bytes);
   const chosen = expectOptions(op, options, SHAPED_OPTIONS);
@@ -45,10 +49,10 @@ export function fromBytes(bytes: ArrayBufferView, options: TensorOptions & { dty
   return createTensor(op, shape, chosen, dtype, undefined, (view) => {
     upload(op, view, array, dtype);
   });
-}
+});
 
 /** Views CUDA memory that another library owns, keeping `owner` alive. The caller vouches for its extent. */
-export function fromPointer(
+export const fromPointer = strict(function fromPointer(
   pointer: bigint,
   options: { dtype: DType; shape: Shape; strides?: Shape; owner?: object },
 ): Tensor {
@@ -70,10 +74,10 @@ export function fromPointer(
   const place = gpuPlace(op, index);
   const id = native.wrapPointer(index, pointer, spanOf(shape, steps) * BYTES[dtype], owner);
   return new Tensor(makeView(new Storage(id, place, true), 0, shape, steps, dtype, 0));
-}
+});
 
 /** A tensor whose values are unspecified until they are written. */
-export function empty(shape: Shape, options?: TensorOptions): Tensor {
+export const empty = strict(function empty(shape: Shape, options?: TensorOptions): Tensor {
   return createTensor(
     'empty',
     expectShape('empty', 'shape', shape),
@@ -81,7 +85,7 @@ export function empty(shape: Shape, options?: TensorOptions): Tensor {
     'float32',
     undefined,
   );
-}
+});
 
 function filled(op: string, shape: Shape, value: number, options: TensorOptions | undefined): Tensor {
   return createTensor(
@@ -97,17 +101,20 @@ function filled(op: string, shape: Shape, value: number, options: TensorOptions 
 }
 
 /** A tensor of zeros, float32 unless told. */
-export function zeros(shape: Shape, options?: TensorOptions): Tensor {
+export const zeros = strict(function zeros(shape: Shape, options?: TensorOptions): Tensor {
   return filled('zeros', shape, 0, options);
-}
+});
 
 /** A tensor with `value` everywhere, float32 unless told. */
-export function full(shape: Shape, value: number, options?: TensorOptions): Tensor {
+export const full = strict(function full(shape: Shape, value: number, options?: TensorOptions): Tensor {
   return filled('full', shape, expectNumber('full', 'value', value, ANY_NUMBER), options);
-}
+});
 
 /** Normal values. A seed gives the same values (to rounding) on every device and rank; without one, each call differs. */
-export function randn(shape: Shape, options?: TensorOptions & { seed?: number; std?: number }): Tensor {
+export const randn = strict(function randn(
+  shape: Shape,
+  options?: TensorOptions & { seed?: number; std?: number },
+): Tensor {
   const op = 'randn';
   const chosen = expectOptions(op, options, RANDOM_OPTIONS);
   expectChoice(op, 'dtype', chosen.dtype, FLOATS, 'float32');
@@ -120,4 +127,4 @@ export function randn(shape: Shape, options?: TensorOptions & { seed?: number; s
   return createTensor(op, expectShape(op, 'shape', shape), chosen, 'float32', undefined, (view) => {
     native.randn(streamFor(op, view.storage.place), view.size, slot(view), seed, std);
   });
-}
+});

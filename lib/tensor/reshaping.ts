@@ -26,6 +26,12 @@ function stridesFor(view: View, shape: Shape): Shape | undefined {
   return strides;
 }
 
+/** Undefined where it would take a copy. */
+export function tryReshape(view: View, shape: Shape): View | undefined {
+  const strides = stridesFor(view, shape);
+  return strides && restride(view, shape, strides);
+}
+
 export function reshape(view: View, requested: Shape): View {
   const extents = expectShape('reshape', 'shape', requested, -1);
   const known = extents.filter((extent) => extent !== -1);
@@ -38,14 +44,14 @@ export function reshape(view: View, requested: Shape): View {
       requested,
     );
   }
-  const strides = stridesFor(view, shape);
-  if (!strides) {
+  const reshaped = tryReshape(view, shape);
+  if (!reshaped) {
     throw invalid(
       'reshape',
       `shape ${show(view.shape)} with strides ${show(view.strides)} cannot be viewed as ${show(shape)}; copy it with to() first`,
     );
   }
-  return restride(view, shape, strides);
+  return reshaped;
 }
 
 export function permute(view: View, dims: readonly number[]): View {
@@ -63,7 +69,7 @@ export function permute(view: View, dims: readonly number[]): View {
   );
 }
 
-export function transpose(view: View, dim0: number, dim1: number): View {
+export function transpose(view: View, dim0 = -2, dim1 = -1): View {
   const a = expectDim('transpose', 'dim0', dim0, view.shape.length);
   const b = expectDim('transpose', 'dim1', dim1, view.shape.length);
   const swap = (values: Shape) => {

@@ -1,6 +1,6 @@
 import type { BufferId } from '../../binding.js';
 import { native } from '../runtime/addon.js';
-import { Capture } from '../runtime/capture.js';
+import { Capture, type WriteCount } from '../runtime/capture.js';
 import { CPU, devices, type Place, placeOf } from '../runtime/device.js';
 import { WarpstepError } from '../runtime/errors.js';
 import { Owned } from '../runtime/owned.js';
@@ -16,6 +16,9 @@ export class Storage extends Owned<BufferId> {
   #holders = 1;
   #watcher: WriteWatcher | undefined;
   #unwatchable: boolean;
+  #writes = 0;
+  /** The graphs and optimizers that write it, which count their writes once for all their storages. */
+  #bulkWriters: WriteCount[] | undefined;
 
   constructor(
     id: BufferId,
@@ -26,6 +29,7 @@ export class Storage extends Owned<BufferId> {
     super(id);
     // Each replay refills what a capture made.
     this.#unwatchable = foreign || Capture.active !== undefined;
+    if (Capture.active) this.countWritesOf(Capture.active.replays);
   }
 
   static allocate(op: string, place: Place, bytes: number, pinned = false): Storage {
@@ -45,10 +49,26 @@ export class Storage extends Owned<BufferId> {
     }
   }
 
+  /** Grows with every write that warpstep queues. Writes through `pointer` cannot be seen. */
+  get version(): number {
+    return this.#bulkWriters?.reduce((total, { writes }) => total + writes, this.#writes) ?? this.#writes;
+  }
+
+  countWritesOf(writer: WriteCount): void {
+    const writers = this.#bulkWriters ?? [];
+    if (writers.includes(writer)) return;
+    for (const { retired, writes } of writers) if (retired) this.#writes += writes;
+    this.#bulkWriters = [...writers.filter(({ retired }) => !retired), writer];
+  }
+
   /** Call it before queuing a write to memory that the user can see. */
   noteWrite(): void {
-    // A graph repeats its writes, along with what the present watcher queues, but knows of no later one.
-    if (Capture.active) this.#unwatchable = true;
+    this.#writes++;
+    if (Capture.active) {
+      this.countWritesOf(Capture.active.replays);
+      // A graph repeats its writes, along with what the present watcher queues, but knows of no later one.
+      this.#unwatchable = true;
+    }
     this.#watcher?.(false);
   }
 
@@ -64,6 +84,11 @@ export class Storage extends Owned<BufferId> {
     this.noteUnannouncedWrites();
     if (watchable) this.#watcher = watcher;
     else watcher(true);
+  }
+
+  /** Whether the caller's hold is the only way to this memory. */
+  get hasOneHolder(): boolean {
+    return this.#holders === 1 && !this.foreign;
   }
 
   hold(): this {

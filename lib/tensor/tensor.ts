@@ -3,10 +3,12 @@ import { ANY_NUMBER, expectBoolean, expectChoice, expectNumber, expectOptions } 
 import { CPU, type Device, type Place, placeOf } from '../runtime/device.js';
 import { disposed, invalid, show, unexpected } from '../runtime/errors.js';
 import { track } from '../runtime/scope.js';
+import { strictClass } from '../runtime/strict.js';
 import { copy, expectWritable, fill } from './copy.js';
 import { BYTES, type DType, DTYPES } from './dtype.js';
 import { asComplex, type HostArray, type HostData, hostValues } from './host-data.js';
 import { read, type ReadAs, readBytes, readSync, write } from './host-transfer.js';
+import { detachedViews, recording, type ViewArguments } from './recording.js';
 import { component, conjugate, expand, permute, reinterpret, reshape, slice, transpose } from './reshaping.js';
 import { contiguousStrides, type Shape, sizeOf } from './shape.js';
 import { Storage } from './storage.js';
@@ -73,6 +75,19 @@ export class Tensor implements Disposable {
     return view;
   }
 
+  /** The gateway of views. */
+  #derive<Op extends keyof ViewArguments>(
+    op: Op,
+    make: (source: View, ...args: ViewArguments[Op]) => View,
+    ...args: ViewArguments[Op]
+  ): Tensor {
+    const source = this.#live(op);
+    const result = make(source, ...args);
+    if (detachedViews.has(source)) detachedViews.add(result);
+    else recording.active?.recordView(op, source, result, args);
+    return Tensor.sharing(result);
+  }
+
   get shape(): Shape {
     return Object.freeze(this.#layout.shape.slice());
   }
@@ -113,52 +128,55 @@ export class Tensor implements Disposable {
 
   /** A view with another shape. Throws where it would need a copy. One extent may be -1. */
   reshape(shape: Shape): Tensor {
-    return Tensor.sharing(reshape(this.#live('reshape'), shape));
+    return this.#derive('reshape', reshape, shape);
   }
 
   /** A view with the dims in the given order. */
   permute(dims: readonly number[]): Tensor {
-    return Tensor.sharing(permute(this.#live('permute'), dims));
+    return this.#derive('permute', permute, dims);
   }
 
   /** A view with two dims swapped: the last two unless told. */
-  transpose(dim0 = -2, dim1 = -1): Tensor {
-    return Tensor.sharing(transpose(this.#live('transpose'), dim0, dim1));
+  transpose(dim0?: number, dim1?: number): Tensor {
+    return this.#derive('transpose', transpose, dim0, dim1);
   }
 
   /** A view of a range along `dim`. As in `Array.slice`, negative indices count from the end and others are clamped. */
   slice(dim: number, start: number, end?: number, step?: number): Tensor {
-    return Tensor.sharing(slice(this.#live('slice'), dim, start, end, step));
+    return this.#derive('slice', slice, dim, start, end, step);
   }
 
   /** A view that repeats dims of extent 1 and may add leading ones. -1 keeps an extent. */
   expand(shape: Shape): Tensor {
-    return Tensor.sharing(expand(this.#live('expand'), shape));
+    return this.#derive('expand', expand, shape);
   }
 
   /** The same bits as another dtype of the same width. */
   view(dtype: DType): Tensor {
-    return Tensor.sharing(reinterpret(this.#live('view'), dtype));
+    return this.#derive('view', reinterpret, dtype);
   }
 
   /** A lazily conjugated view; reads and writes honour it. */
   conj(): Tensor {
-    return Tensor.sharing(conjugate(this.#live('conj')));
+    return this.#derive('conj', conjugate);
   }
 
   /** A view of the real parts. */
   real(): Tensor {
-    return Tensor.sharing(component(this.#live('real'), 'real'));
+    return this.#derive('real', (view) => component(view, 'real'));
   }
 
   /** A view of the imaginary parts. */
   imag(): Tensor {
-    return Tensor.sharing(component(this.#live('imag'), 'imag'));
+    return this.#derive('imag', (view) => component(view, 'imag'));
   }
 
   /** Any strides, dtypes and devices; `source` broadcasts, and may overlap this tensor. */
   copyFrom(source: Tensor): this {
-    copy('copyFrom', this.#writable('copyFrom'), Tensor.viewOf('copyFrom', 'source', source));
+    const op = 'copyFrom';
+    const from = Tensor.viewOf(op, 'source', source);
+    recording.active?.expectConstant(op, 'source', from);
+    copy(op, this.#writable(op), from);
     return this;
   }
 
@@ -181,6 +199,7 @@ export class Tensor implements Disposable {
     const chosen = expectOptions('to', options, TENSOR_OPTIONS);
     return createTensor('to', source.shape, chosen, source.dtype, source.storage.place, (view) => {
       copy('to', view, source);
+      recording.active?.recordCopy('to', source, view);
     });
   }
 
@@ -234,6 +253,8 @@ export class Tensor implements Disposable {
     return `Tensor(${this.dtype} ${show(this.#layout.shape)} on ${this.device}${this.#view ? '' : ', disposed'})`;
   }
 }
+
+strictClass(Tensor, { internal: ['viewOf', 'sharing', 'watchDisposal'] });
 
 /** @internal A new contiguous tensor, filled by `initialize`. Nothing is left behind if that throws. */
 export function createTensor(

@@ -11,6 +11,8 @@
 
 namespace warpstep {
 
+Error describe(const FaultRecord& fault);
+
 // Where a read finds the late error that it is to throw, if any.
 using LateError = std::shared_ptr<std::optional<Error>>;
 inline LateError noLateError() { return std::make_shared<std::optional<Error>>(); }

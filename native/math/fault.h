@@ -5,7 +5,7 @@
 
 namespace warpstep {
 
-// Worded in core/fault.cpp.
+// Worded in core/fault_messages.cpp.
 enum class FaultKind : int32_t {
   SigmoidLabel,  // position: row; value: label; limit: classes
   SoftmaxLabel,  // the same

@@ -5,7 +5,8 @@ import { type DType, WIDE_FLOATS } from '../../tensor/dtype.js';
 import type { Tensor } from '../../tensor/tensor.js';
 import { optionalSlot, slot, type View } from '../../tensor/view.js';
 import { ChannelLayout, CORRECTION_ROWS, STATISTICS_ROWS } from './channels.js';
-import { type Launch, launch, resultOf } from '../launch.js';
+import { launch } from '../gateway.js';
+import { type Launch, resultOf } from '../launch.js';
 import { Operands } from '../operands.js';
 
 /** Checks a stage's tensors against the layout of its first. */

@@ -8,12 +8,11 @@ import { broadcast } from '../../tensor/reshaping.js';
 import { broadcastShapes, expectWithinLimits, sameShape } from '../../tensor/shape.js';
 import { type Scalar, Tensor } from '../../tensor/tensor.js';
 import { denseStrides, optionalSlot, scalarSlot, slot, type View } from '../../tensor/view.js';
-import { launch, resultOf } from '../launch.js';
-import { Operands } from '../operands.js';
+import { defineOp, type Derivative, launch } from '../gateway.js';
+import { resultOf } from '../launch.js';
+import type { Operands } from '../operands.js';
 
 const KINDS = codesOf('Arithmetic', ['add', 'mul', 'relu', 'reluBackward']);
-/** @internal */
-export const ADD = KINDS.add;
 const OUT = ['out'];
 
 interface Out {
@@ -22,7 +21,13 @@ interface Out {
 }
 
 /** `b` broadcasts against `a` if it has its dtype; otherwise it is a scalar. */
-function run(operands: Operands, a: View, b: View | number, options: Out | undefined): Tensor {
+function run(
+  operands: Operands,
+  a: View,
+  b: View | number,
+  options: Out | undefined,
+  derivative?: Derivative<Tensor>,
+): Tensor {
   const { op } = operands;
   const { out } = expectOptions(op, options, OUT);
   const paired = typeof b !== 'number' && b.dtype === a.dtype;
@@ -31,58 +36,85 @@ function run(operands: Operands, a: View, b: View | number, options: Out | undef
   const keepsShape = sameShape(shape, a.shape);
   if (!keepsShape) expectWithinLimits(op, 'the broadcast shape', shape);
   const given = out === undefined ? undefined : operands.written('out', out, atLeastAsWide(a.dtype), shape);
-  return launch(operands, (call) => {
-    const result = given ?? call.allocate(shape, a.dtype, keepsShape ? denseStrides(a) : undefined);
-    const target = result.flags === 0 ? result : call.output(result);
-    // The kernel takes any strides, so only a lazy sign or a partial overlap needs a copy.
-    const source = (view: View) =>
-      view.flags !== 0 || (overlaps(target, view) && !coincide(target, view)) ? call.copyOf(view) : view;
-    const left = broadcast(op, 'a', source(a), shape);
-    const right = paired ? broadcast(op, 'b', source(b), shape) : undefined;
-    const scalar = typeof b === 'number' ? b : paired ? 0 : source(b);
-    if (target.size > 0)
-      native.elementwise(
-        call.stream,
-        KINDS[op as keyof typeof KINDS],
-        slot(target),
-        slot(left),
-        optionalSlot(right),
-        scalarSlot(scalar),
-      );
-    return resultOf(out, result);
-  });
+  return launch(
+    operands,
+    (call) => {
+      const result = given ?? call.allocate(shape, a.dtype, keepsShape ? denseStrides(a) : undefined);
+      const target = result.flags === 0 ? result : call.output(result);
+      // The kernel takes any strides, so only a lazy sign or a partial overlap needs a copy.
+      const source = (view: View) =>
+        view.flags !== 0 || (overlaps(target, view) && !coincide(target, view)) ? call.copyOf(view) : view;
+      const left = broadcast(op, 'a', source(a), shape);
+      const right = paired ? broadcast(op, 'b', source(b), shape) : undefined;
+      const scalar = typeof b === 'number' ? b : paired ? 0 : source(b);
+      if (target.size > 0)
+        native.elementwise(
+          call.stream,
+          KINDS[op as keyof typeof KINDS],
+          slot(target),
+          slot(left),
+          optionalSlot(right),
+          scalarSlot(scalar),
+        );
+      return resultOf(out, result);
+    },
+    derivative,
+  );
 }
 
-function arithmetic(op: string, a: Tensor, b: Scalar, options: Out | undefined): Tensor {
-  const operands = new Operands(op);
+function expectPair(operands: Operands, a: Tensor, b: Scalar): [View, View | number] {
   const left = operands.tensor('a', a, NUMBERS);
   const floating = FLOATS.includes(left.dtype);
   const right =
     b instanceof Tensor
-      ? operands.tensor('b', b, Tensor.viewOf(op, 'b', b).size !== 1 ? [left.dtype] : floating ? NUMBERS : INTEGERS)
+      ? operands.tensor(
+          'b',
+          b,
+          Tensor.viewOf(operands.op, 'b', b).size !== 1 ? [left.dtype] : floating ? NUMBERS : INTEGERS,
+        )
       : operands.scalar('b', b, floating ? ANY_NUMBER : INTEGER);
-  return run(operands, left, right, options);
+  return [left, right];
 }
 
 /** a + b, broadcast. Floats or integers (which wrap); a one-element `b` may have another dtype. */
-export function add(a: Tensor, b: Scalar, options?: Out): Tensor {
-  return arithmetic('add', a, b, options);
-}
+export const add = defineOp('add', (operands, a: Tensor, b: Scalar, options?: Out): Tensor => {
+  const pair = expectPair(operands, a, b);
+  return run(operands, ...pair, options, (node, result) => {
+    const terms = pair.map((term) => node.gradientOf(term));
+    node.derive(result, (upstream) => {
+      for (const term of terms) term?.pass(upstream);
+    });
+  });
+});
 
 /** a × b, broadcast. Floats or integers (which wrap); a one-element `b` may have another dtype. */
-export function mul(a: Tensor, b: Scalar, options?: Out): Tensor {
-  return arithmetic('mul', a, b, options);
-}
+export const mul = defineOp('mul', (operands, a: Tensor, b: Scalar, options?: Out): Tensor => {
+  const [left, right] = expectPair(operands, a, b);
+  return run(operands, left, right, options, (node, result) => {
+    const [leftGrad, rightGrad] = [node.gradientOf(left), node.gradientOf(right)];
+    const byRight = leftGrad && (typeof right === 'number' ? right : node.save('b', right));
+    const byLeft = rightGrad && node.save('a', left);
+    node.derive(result, (upstream) => {
+      if (byRight !== undefined) leftGrad?.add(mul(upstream.total(), byRight));
+      if (byLeft) rightGrad.add(mul(upstream.total(), byLeft));
+    });
+  });
+});
 
 /** max(x, 0); NaN stays NaN. */
-export function relu(x: Tensor, options?: Out): Tensor {
-  const operands = new Operands('relu');
-  return run(operands, operands.tensor('x', x, FLOATS), 0, options);
-}
+export const relu = defineOp('relu', (operands, x: Tensor, options?: Out): Tensor => {
+  const input = operands.tensor('x', x, FLOATS);
+  return run(operands, input, 0, options, (node, result) => {
+    const [gradient, output] = [node.gradientOf(input), node.save('the result', result)];
+    node.derive(result, (upstream) => gradient?.add(reluBackward(upstream.total(), output)));
+  });
+});
 
 /** `gradOutput` where relu's `output` was positive, and 0 elsewhere. */
-export function reluBackward(gradOutput: Tensor, output: Tensor, options?: Out): Tensor {
-  const operands = new Operands('reluBackward');
-  const gradient = operands.tensor('gradOutput', gradOutput, FLOATS);
-  return run(operands, gradient, operands.tensor('output', output, [gradient.dtype], gradient.shape), options);
-}
+export const reluBackward = defineOp(
+  'reluBackward',
+  (operands, gradOutput: Tensor, output: Tensor, options?: Out): Tensor => {
+    const gradient = operands.tensor('gradOutput', gradOutput, FLOATS);
+    return run(operands, gradient, operands.tensor('output', output, [gradient.dtype], gradient.shape), options);
+  },
+);

@@ -1,14 +1,15 @@
 import { native } from '../../runtime/addon.js';
 import { expectOptions } from '../../runtime/arguments.js';
 import { unexpected } from '../../runtime/errors.js';
+import { addInto } from '../../tensor/arithmetic.js';
 import { fill } from '../../tensor/copy.js';
 import { atLeastAsWide, type DType, FLOATS, wideOf } from '../../tensor/dtype.js';
 import { broadcast } from '../../tensor/reshaping.js';
 import { expectWithinLimits, sizeOf } from '../../tensor/shape.js';
 import type { Tensor } from '../../tensor/tensor.js';
-import { isPlain, scalarSlot, slot, type View } from '../../tensor/view.js';
-import { ADD } from './elementwise.js';
-import { type Launch, launch, resultOf } from '../launch.js';
+import { isPlain, slot, type View } from '../../tensor/view.js';
+import { launch } from '../gateway.js';
+import { type Launch, resultOf } from '../launch.js';
 import { Operands } from '../operands.js';
 import { expectAccumulate } from './rows.js';
 
@@ -20,10 +21,6 @@ function factor(call: Launch, view: View, wide: DType): View {
   if (wideOf(view.dtype) !== wide) return call.copyOf(view, undefined, wide);
   const transposed = view.shape.length === 2 && view.strides[0] === 1 && !isPlain(view);
   return call.input(view, transposed ? [1, view.shape[0]] : undefined);
-}
-
-function addInto(call: Launch, out: View, a: View, b: View): void {
-  native.elementwise(call.stream, ADD, slot(out), slot(a), slot(b), scalarSlot(0));
 }
 
 /**
@@ -78,8 +75,8 @@ export function matmul(a: Tensor, b: Tensor, options?: { out?: Tensor; bias?: Te
       );
     else if (!inPlace) fill(op, product, 0);
     const addsOld = accumulate && !inPlace;
-    if (addend) addInto(call, addsOld ? product : target, product, broadcast(op, 'bias', addend, shape));
-    if (addsOld) addInto(call, target, product, target);
+    if (addend) addInto(op, addsOld ? product : target, product, broadcast(op, 'bias', addend, shape));
+    if (addsOld) addInto(op, target, product, target);
     return resultOf(chosen.out, result);
   });
 }

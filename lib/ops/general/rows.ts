@@ -6,7 +6,8 @@ import { atLeastAsWide, FLOATS, INTEGERS } from '../../tensor/dtype.js';
 import { expectDim, expectWithinLimits, sizeOf } from '../../tensor/shape.js';
 import { Tensor } from '../../tensor/tensor.js';
 import { slot } from '../../tensor/view.js';
-import { launch, resultOf } from '../launch.js';
+import { launch } from '../gateway.js';
+import { resultOf } from '../launch.js';
 import { Operands } from '../operands.js';
 
 const MAX_ARGMAX_LENGTH = 2 ** 31 - 1;

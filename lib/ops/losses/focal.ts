@@ -13,7 +13,8 @@ import { invalid, unexpected } from '../../runtime/errors.js';
 import { FLOATS, INTEGERS, wideOf } from '../../tensor/dtype.js';
 import { type Scalar, Tensor } from '../../tensor/tensor.js';
 import { optionalSlot, scalarSlot, slot } from '../../tensor/view.js';
-import { launch, resultOf } from '../launch.js';
+import { launch } from '../gateway.js';
+import { resultOf } from '../launch.js';
 import { Operands } from '../operands.js';
 
 export interface FocalOptions {

@@ -1,0 +1,63 @@
+import { invalid } from '../runtime/errors.js';
+import { Resources } from '../runtime/owned.js';
+import { collecting } from '../runtime/scope.js';
+import { Tensor } from '../tensor/tensor.js';
+import { VersionStamp } from '../tensor/versions.js';
+import type { View } from '../tensor/view.js';
+import { type Gradient, PendingGradient } from './gradient.js';
+
+/** Hands the inputs their gradients, given the result's. It runs in a scope, and its ops are not recorded. */
+export type Backward = (upstream: PendingGradient) => void;
+
+/** An argument that needs a gradient. */
+export interface Tracked {
+  name: string;
+  view: View;
+  gradient: Gradient;
+}
+
+/** One op on the tape. It holds what its backward pass reads, so the user may dispose anything. */
+export class Node extends Resources {
+  /** The arguments whose gradients the op has asked for. */
+  readonly claimed = new Set<View>();
+  /** Set by `derive`. */
+  step: { output: View; upstream: PendingGradient; backward: Backward } | undefined;
+  readonly #stamps: [name: string, stamp: VersionStamp][] = [];
+
+  constructor(
+    readonly op: string,
+    readonly inputs: readonly Tracked[],
+  ) {
+    super();
+  }
+
+  /** Where an argument's gradient goes, if it needs one. One that needs it and is never asked for is an error. */
+  gradientOf(argument: View | number | undefined): Gradient | undefined {
+    const input = this.inputs.find(({ view }) => view === argument);
+    if (input) this.claimed.add(input.view);
+    return input?.gradient;
+  }
+
+  /** Keeps a value for the backward pass, which fails if it has been written by then. */
+  save(name: string, value: View | Tensor): Tensor {
+    const view = value instanceof Tensor ? Tensor.viewOf(this.op, name, value) : value;
+    this.#stamps.push([name, new VersionStamp(view.storage)]);
+    return this.add(collecting(undefined, () => Tensor.sharing(view)));
+  }
+
+  /** Says that `result`, which is new, has this backward pass. */
+  derive(result: Tensor, backward: Backward): void {
+    const output = Tensor.viewOf(this.op, 'the result', result);
+    this.step = { output, upstream: this.add(new PendingGradient(output)), backward };
+  }
+
+  expectUnchanged(): void {
+    const written = this.#stamps.find(([, stamp]) => stamp.isStale);
+    if (written) {
+      throw invalid(
+        this.op,
+        `expected ${written[0]} to be unchanged until the backward pass, got one that was written in place; write to a copy`,
+      );
+    }
+  }
+}

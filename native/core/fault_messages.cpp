@@ -1,0 +1,27 @@
+#include "core/fault.h"
+
+namespace warpstep {
+
+Error describe(const FaultRecord& fault) {
+  const auto position = std::to_string(fault.position), value = std::to_string(fault.value),
+             limit = std::to_string(fault.limit);
+  switch (fault.kind) {
+    case FaultKind::SigmoidLabel:
+      return {"ERR_INVALID_LABEL", "sigmoidFocalLoss: expected labels to be at most " + limit +
+                                       " (the number of classes, for background), got " + value + " in row " +
+                                       position};
+    case FaultKind::SoftmaxLabel:
+      return {"ERR_INVALID_LABEL", "softmaxFocalLoss: expected labels to be below " + limit +
+                                       " (the number of classes), got " + value + " in row " + position};
+    case FaultKind::Index:
+      return {"ERR_INVALID_ARGUMENT",
+              "indexSelect: expected indices to be in [0, " + limit + "), got " + value + " at position " + position};
+    case FaultKind::AdamStep:
+      return {"ERR_INVALID_ARGUMENT", "adamStep: expected step to be at least 1, got " + value};
+    case FaultKind::Diverged:
+      break;
+  }
+  return {"ERR_DIVERGED", "step: " + value + " steps in a row were skipped because their gradients were not finite"};
+}
+
+}  // namespace warpstep
