@@ -4,14 +4,20 @@ import globals from 'globals';
 import tseslint from 'typescript-eslint';
 
 export default defineConfig(
-  globalIgnores(['build/', 'dist/', 'prebuilds/', '.*/']),
+  globalIgnores([
+    'build/',
+    'dist/',
+    'prebuilds/',
+    '.*/',
+    '{bench,examples,scripts/compute-sanitizer,scripts/parity}/**/*.mjs',
+  ]),
   js.configs.recommended,
   { languageOptions: { globals: globals.nodeBuiltin } },
   { files: ['**/*.cjs'], languageOptions: { globals: globals.node } },
   {
-    files: ['lib/**/*.ts', 'binding.d.ts', 'binding/*.d.ts'],
+    files: ['lib/**/*.ts', 'binding.d.ts', 'binding/*.d.ts', '{bench,examples,scripts}/**/*.mts'],
     extends: [tseslint.configs.strictTypeChecked],
-    languageOptions: { parserOptions: { projectService: true, tsconfigRootDir: import.meta.dirname } },
+    languageOptions: { parserOptions: { project: 'tsconfig.check.json', tsconfigRootDir: import.meta.dirname } },
     rules: {
       // `this: void` is how unbound-method is told that a method may be passed around.
       '@typescript-eslint/no-invalid-void-type': ['error', { allowAsThisParameter: true }],

@@ -1,4 +1,4 @@
-// Brings a checkout up to date: dependencies, then dist/, then the addon. With --js-only, dist/ alone.
+// Brings a checkout up to date: dependencies, dist/, the programs that use it, and the addon. With --js-only, dist/ alone.
 import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { parseArgs } from 'node:util';
@@ -21,9 +21,10 @@ function dependenciesAreCurrent() {
   );
 }
 
-function compileTypeScript() {
+/** @param {string[]} projects */
+function compileTypeScript(...projects) {
   if (!existsSync(tsc)) fail('TypeScript is not installed; run `npm install --include=dev`');
-  run(process.execPath, [tsc, '--build']);
+  run(process.execPath, [tsc, '--build', ...projects]);
 }
 
 const { values } = parseArgs({ options: { 'js-only': { type: 'boolean' } } });
@@ -33,13 +34,13 @@ const builtElsewhere = existsSync(cli) && existsSync(join(root, 'node_modules'))
 if (builtElsewhere) {
   console.error('warpstep: TypeScript is not installed, so using dist/ and the addon as they are');
 } else if (values['js-only']) {
-  compileTypeScript();
+  compileTypeScript('tsconfig.json');
 } else {
   if (!dependenciesAreCurrent()) {
     const quietly = ['--no-audit', '--no-fund', '--loglevel=error'];
     run('npm', ['install', '--include=dev', '--ignore-scripts', '--no-save', ...quietly]);
   }
-  compileTypeScript();
+  compileTypeScript('tsconfig.json', 'tsconfig.programs.json');
   // Either variable tells node-gyp-build to load some other addon than the one in build/.
   if (!process.env.PREBUILDS_ONLY && !process.env.WARPSTEP_PREBUILD) run(process.execPath, [cli, 'build']);
 }

@@ -23,16 +23,17 @@ export abstract class Gradient {
   readonly shape: Shape;
   readonly dtype: DType;
   readonly place: Place;
+  /** The gradient that holds the memory: itself, unless the value is a view of another. */
+  readonly root: Gradient;
 
-  constructor(protected readonly value: View) {
+  constructor(
+    protected readonly value: View,
+    root?: Gradient,
+  ) {
+    this.root = root ?? this;
     this.shape = value.shape;
     this.dtype = value.dtype;
     this.place = value.storage.place;
-  }
-
-  /** The gradient that holds the memory: itself, unless the value is a view of another. */
-  get root(): Gradient {
-    return this;
   }
 
   /**

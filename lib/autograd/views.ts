@@ -48,11 +48,7 @@ export class ViewGradient extends Gradient {
     private readonly source: Gradient,
     private readonly rule: ViewRule,
   ) {
-    super(value);
-  }
-
-  override get root(): Gradient {
-    return this.source.root;
+    super(value, source.root);
   }
 
   override addSeed(seed: Seed): void {

@@ -1,8 +1,7 @@
 import * as ws from 'warpstep';
 import { device, FLOATS, make } from '../tensors.mjs';
 
-/** @param {ws.DType} dtype */
-function focal(dtype) {
+function focal(dtype: ws.DType): void {
   for (const classes of [2, 3, 4, 5, 7, 8, 11, 16, 17, 19, 25, 32, 33, 64, 1000, 1001, 1101, 2048, 130_001]) {
     const rows = classes > 1000 ? 2 : classes > 64 ? 5 : 150;
     const labels = ws.tensor(

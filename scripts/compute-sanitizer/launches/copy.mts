@@ -1,7 +1,7 @@
+import type { DType } from 'warpstep';
 import { DTYPES, make } from '../tensors.mjs';
 
-/** @type {(from: import('warpstep').DType, to: import('warpstep').DType) => void} */
-function copies(from, to) {
+function copies(from: DType, to: DType): void {
   make([4096], to).copyFrom(make([4096], from));
   make([1031], to, 1).copyFrom(make([1031], from, 3));
   make([5, 64], to)

@@ -1,8 +1,7 @@
 import * as ws from 'warpstep';
 import { device, FLOATS, make } from '../tensors.mjs';
 
-/** @param {ws.DType} dtype */
-function glue(dtype) {
+function glue(dtype: ws.DType): void {
   for (const x of [make([64, 64], dtype), make([37, 29], dtype, 1)]) {
     ws.add(x, x);
     ws.mul(x, x.slice(0, 0, 1));

@@ -5,7 +5,8 @@ import * as ws from 'warpstep';
 import { device } from './tensors.mjs';
 
 const folder = new URL('launches/', import.meta.url);
-for (const name of process.argv.length > 2 ? process.argv.slice(2) : readdirSync(folder)) {
+const all = readdirSync(folder).filter((name) => name.endsWith('.mjs'));
+for (const name of process.argv.length > 2 ? process.argv.slice(2) : all) {
   await import(new URL(name, folder).href);
   await ws.synchronize(device);
 }

@@ -1,8 +1,7 @@
 import * as ws from 'warpstep';
 import { device, FLOATS, make } from '../tensors.mjs';
 
-/** @param {ws.DType} dtype */
-function batchNorm(dtype) {
+function batchNorm(dtype: ws.DType): void {
   for (const shape of [
     [9, 5],
     [2, 3, 77],
