@@ -1,12 +1,16 @@
 // With binding/, the whole contract between TypeScript and the addon. Arguments are read in order by native/binding,
 // which checks only that no call can touch memory outside a live buffer. Errors come from setErrorFactory's factory.
 import type { BatchNormCalls } from './binding/batch-norm.js';
+import type { BoxCalls } from './binding/boxes.js';
 import type { DeviceCalls } from './binding/devices.js';
 import type { GeneralCalls } from './binding/general.js';
 import type { GroupCalls } from './binding/groups.js';
+import type { ImageCalls } from './binding/images.js';
 import type { LossCalls } from './binding/losses.js';
+import type { MatmulCalls } from './binding/matmul.js';
 import type { MemoryCalls } from './binding/memory.js';
 import type { OptimizerCalls } from './binding/optim.js';
+import type { RandomCalls } from './binding/random.js';
 
 /** Names a native object until it is released. */
 export type Handle<Kind extends string = string> = number & { readonly kind: Kind };
@@ -30,7 +34,18 @@ export type OptionalSlot = Slot | undefined;
 export type DeviceIndex = number;
 
 export interface Binding
-  extends BatchNormCalls, DeviceCalls, GeneralCalls, GroupCalls, LossCalls, MemoryCalls, OptimizerCalls {
+  extends
+    BatchNormCalls,
+    BoxCalls,
+    ImageCalls,
+    MatmulCalls,
+    RandomCalls,
+    DeviceCalls,
+    GeneralCalls,
+    GroupCalls,
+    LossCalls,
+    MemoryCalls,
+    OptimizerCalls {
   readonly slots: Float64Array;
   /** Each native enum's members, in order and separated by commas. */
   readonly enums: Readonly<Record<string, string>>;

@@ -4,7 +4,6 @@ export interface GeneralCalls {
   // Strided views must not be empty.
   copy(stream: StreamId, destination: Slot, source: Slot): void;
   fill(stream: StreamId, destination: Slot, value: number): void;
-  randn(stream: StreamId, count: number, out: Slot, seed: bigint, deviation: number): void;
   elementwise(stream: StreamId, kind: number, out: Slot, a: Slot, b: OptionalSlot, scalar: Slot): void;
   sum(stream: StreamId, outer: number, length: number, inner: number, x: Slot, out: Slot, accumulate: boolean): void;
   softmax(stream: StreamId, rows: number, length: number, x: Slot, out: Slot): void;
@@ -17,17 +16,5 @@ export interface GeneralCalls {
     x: Slot,
     indices: Slot,
     out: Slot,
-  ): void;
-  matmul(
-    stream: StreamId,
-    m: number,
-    n: number,
-    k: number,
-    a: Slot,
-    aTransposed: boolean,
-    b: Slot,
-    bTransposed: boolean,
-    out: Slot,
-    accumulate: boolean,
   ): void;
 }

@@ -13,7 +13,7 @@ export { Graph } from './runtime/graph.js';
 export { scope } from './runtime/scope.js';
 export { currentStream, Stream, StreamEvent, synchronize, withStream } from './runtime/stream.js';
 
-export { empty, fromBytes, fromPointer, full, randn, tensor, zeros } from './tensor/create.js';
+export * from './tensor/create.js';
 export type { DType } from './tensor/dtype.js';
 export type { HostArray, HostData, Nested } from './tensor/host-data.js';
 export type { Shape } from './tensor/shape.js';
@@ -31,6 +31,10 @@ export {
 } from './ops/batch-norm/stages.js';
 export * from './ops/general/index.js';
 export * from './ops/losses/index.js';
+export * from './ops/boxes/index.js';
+export * from './ops/images/index.js';
+export * from './ops/random/index.js';
+export { matmul } from './ops/matmul.js';
 export { checkFinite, copyMany } from './ops/lists.js';
 
 export * from './distributed/index.js';

@@ -1,3 +1,2 @@
 export { add, mul, relu, reluBackward } from './elementwise.js';
-export { matmul } from './matmul.js';
 export { argmax, indexSelect, softmax, sum } from './rows.js';
