@@ -7,14 +7,13 @@ import { gunzipSync } from 'node:zlib';
 export const PIXELS = 28 * 28;
 export const CLASSES = 10;
 
-/** @typedef {{ images: Uint8Array, labels: Uint8Array }} Split */
+export interface Split {
+  images: Uint8Array;
+  labels: Uint8Array;
+}
 
-/**
- * @param {string} directory
- * @param {string} stem such as `t10k-images`
- * @param {number[]} itemShape
- */
-function readIdx(directory, stem, itemShape) {
+/** The bytes after the header of the file whose name starts with `stem`, such as `t10k-images`. */
+function readIdx(directory: string, stem: string, itemShape: number[]): Uint8Array {
   const rank = itemShape.length + 1;
   // Some archives and unpackers write `.idx3` for `-idx3`.
   const names = ['-', '.'].flatMap((mark) => ['', '.gz'].map((suffix) => `${stem}${mark}idx${rank}-ubyte${suffix}`));
@@ -37,8 +36,7 @@ function readIdx(directory, stem, itemShape) {
   return bytes.subarray(start);
 }
 
-/** @type {(directory: string, name: string) => Split} */
-function readSplit(directory, name) {
+function readSplit(directory: string, name: string): Split {
   const images = readIdx(directory, `${name}-images`, [28, 28]);
   const labels = readIdx(directory, `${name}-labels`, []);
   if (labels.length === 0 || images.length !== labels.length * PIXELS) {
@@ -50,12 +48,8 @@ function readSplit(directory, name) {
   return { images, labels };
 }
 
-/**
- * The full set in `directory`, or else the 10,000 images that ship here, cut into 8,000 and 2,000.
- * @param {string} [directory]
- * @returns {{ training: Split, validation: Split }}
- */
-export function readDataset(directory) {
+/** The full set in `directory`, or else the 10,000 images that ship here, cut into 8,000 and 2,000. */
+export function readDataset(directory?: string): { training: Split; validation: Split } {
   if (directory !== undefined)
     return { training: readSplit(directory, 'train'), validation: readSplit(directory, 't10k') };
   const { images, labels } = readSplit(fileURLToPath(new URL('data', import.meta.url)), 't10k');
@@ -65,11 +59,8 @@ export function readDataset(directory) {
   };
 }
 
-/**
- * 0 to count - 1 in an order that depends only on the seed, so that every rank and every resumed run sees the same.
- * @type {(count: number, seed: number) => Int32Array}
- */
-export function shuffled(count, seed) {
+/** 0 to count - 1 in an order that depends only on the seed, so that every rank and every resumed run sees the same. */
+export function shuffled(count: number, seed: number): Int32Array {
   const order = Int32Array.from({ length: count }, (_, i) => i);
   for (let i = count - 1, state = seed; i > 0; i--) {
     state = (Math.imul(state, 1664525) + 1013904223) >>> 0;
