@@ -1,10 +1,10 @@
 export {
   countPositives,
   type FocalOptions,
-  type GradOptions,
   sigmoidFocalLoss,
   sigmoidFocalLossWithGrad,
   softmaxFocalLoss,
   type SoftmaxFocalOptions,
   softmaxFocalLossWithGrad,
 } from './focal.js';
+export type { GradOptions, LossWithGrad, Reduction } from './loss.js';

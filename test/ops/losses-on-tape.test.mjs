@@ -1,0 +1,72 @@
+// How losses give their gradient inside `gradients`.
+import * as ws from 'warpstep';
+import { assertClose, assertInvalid } from '../helpers/assertions.mjs';
+import { deviceTest } from '../helpers/devices.mjs';
+import { focalTolerance, LOSSES } from '../helpers/focal-cases.mjs';
+import { nativeCallsOf } from '../helpers/native-calls.mjs';
+import { Random } from '../helpers/random.mjs';
+
+const LABELS = [2, -1, 0, 1];
+const VALUES = new Random().values(12);
+const TOLERANCE = focalTolerance('float64', { range: 12, terms: 3 });
+
+function problemOn(device) {
+  const x = ws.parameter(ws.tensor(Float64Array.from(VALUES), { shape: [4, 3], device }));
+  return { x, labels: ws.tensor(Int32Array.from(LABELS), { device }) };
+}
+
+for (const [kind, { loss: lossOf, withGrad, reference }] of Object.entries(LOSSES)) {
+  const isLoss = (name) => name === `${kind}FocalLoss`;
+  const assertGrad = async (t, x, options) =>
+    assertClose(t, await x.grad.read(), reference(VALUES, LABELS, 3, options).grad, TOLERANCE);
+
+  deviceTest(`${kind}: the root loss is one pass, scaled by gradOutput`, async (t, device) => {
+    const { x, labels } = problemOn(device);
+    for (const gradOutput of [8, ws.full([], 8, { device })]) {
+      const calls = nativeCallsOf(() => ws.gradients([x], () => lossOf(x.value, labels), { gradOutput }));
+      // The copy is into the parameter's own `grad`; an op before the loss would read the gradient where it is.
+      t.deepEqual(calls, [`${kind}FocalLoss`, 'copy']);
+      await assertGrad(t, x, { gradOutput: 8 });
+    }
+  });
+
+  deviceTest(`${kind}: each term of a sum is one pass`, async (t, device) => {
+    const { x, labels } = problemOn(device);
+    const calls = nativeCallsOf(() =>
+      ws.gradients([x], () => ws.add(lossOf(x.value, labels), lossOf(x.value, labels))),
+    );
+    t.is(calls.filter(isLoss).length, 2);
+    await assertGrad(t, x, { gradOutput: 2 });
+  });
+
+  deviceTest(`${kind}: a loss that is scaled, or used twice, gets its real upstream gradient`, async (t, device) => {
+    const { x, labels } = problemOn(device);
+    ws.gradients([x], () => ws.mul(lossOf(x.value, labels), 0.5), { gradOutput: 3 });
+    await assertGrad(t, x, { gradOutput: 1.5 });
+    ws.gradients([x], () => {
+      const loss = lossOf(x.value, labels);
+      return ws.add(loss, loss);
+    });
+    await assertGrad(t, x, { gradOutput: 2 });
+  });
+
+  deviceTest(`${kind}: the tape frees what it made, and refuses what it cannot derive`, async (t, device) => {
+    const { x, labels } = problemOn(device);
+    const weight = ws.parameter(ws.full([3], 1, { device }));
+    await ws.synchronize(device);
+    const before = ws.memoryStats(device).allocatedBytes;
+    ws.gradients([x], () => lossOf(x.value, labels)).dispose();
+    ws.gradients([x], () => ws.mul(lossOf(x.value, labels), 2)).dispose();
+    assertInvalid(t, () => ws.gradients([x], () => withGrad(x.value, labels)), /logits to need no gradient/);
+    const weighted = () => lossOf(x.value, labels, { weight: weight.value });
+    assertInvalid(t, () => ws.gradients([x, weight], weighted), /weight to need no gradient/);
+    const overwriting = () => {
+      const loss = ws.mul(lossOf(x.value, labels), 2);
+      labels.fill(0);
+      return loss;
+    };
+    assertInvalid(t, () => ws.gradients([x], overwriting), /labels to be unchanged/);
+    await ws.synchronize(device);
+    t.is(ws.memoryStats(device).allocatedBytes, before);
+  });
+}
