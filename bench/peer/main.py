@@ -1,4 +1,4 @@
-"""The PyTorch peer of bench/run.mjs. Takes a device, then answers each line of JSON on stdin with one on stdout.
+"""The PyTorch peer of bench/run.mts. Takes a device, then answers each line of JSON on stdin with one on stdout.
 
 {"compile": [spec, ...]}      builds those workloads and runs their compiled variants once
 {"measure": spec, "pace": p}  times every variant of one workload

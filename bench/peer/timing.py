@@ -1,4 +1,4 @@
-"""Times PyTorch the way bench/harness/timing.mjs times warpstep. Figures are microseconds per call."""
+"""Times PyTorch the way bench/harness/timing.mts times warpstep. Figures are microseconds per call."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""PyTorch's side of check.mjs: compare.py WARPSTEP_FILE FILE_TO_WRITE.
+"""PyTorch's side of check.mts: compare.py WARPSTEP_FILE FILE_TO_WRITE.
 
 PyTorch works on the CPU in float64, from the very inputs that warpstep had, so they may differ only by rounding.
 Each comparison yields (tensor name, error as a fraction of what is allowed).

@@ -3,12 +3,16 @@ import * as ws from 'warpstep';
 import { expectValues, readElements, roundingOf, sampleIndices, withTensors } from './check.mjs';
 import { random, sizeOf } from './data.mjs';
 import { bytesPerElement } from './reference.mjs';
+import type { Workload } from './index.mjs';
 
-/**
- * `shape` is [N, C, H, W] in either layout.
- * @typedef {{ op: 'batchNorm', shape: number[], dtype: ws.DType, channelsLast?: boolean,
- *   inputOffset?: number }} BatchNormSpec
- */
+/** `shape` is [N, C, H, W] in either layout. */
+export interface BatchNormSpec {
+  op: 'batchNorm';
+  shape: number[];
+  dtype: ws.DType;
+  channelsLast?: boolean;
+  inputOffset?: number;
+}
 
 // Forward reads x twice and writes y; backward reads x and dy twice and writes dx.
 const PASSES = 8;
@@ -19,10 +23,13 @@ const CHECKED_ELEMENTS = 2 ** 20;
 /**
  * One channel's float64 results, in a single pass because a channel can hold millions of values. They lie near 0, so
  * their raw moments are accurate.
- * @type {(x: Float32Array, dy: Float32Array, weight: number, bias: number) =>
- *   { weightGrad: number, biasGrad: number, output: (i: number) => number, inputGrad: (i: number) => number }}
  */
-function channelReference(x, dy, weight, bias) {
+function channelReference(
+  x: Float32Array,
+  dy: Float32Array,
+  weight: number,
+  bias: number,
+): { weightGrad: number; biasGrad: number; output: (i: number) => number; inputGrad: (i: number) => number } {
   let [sum, squares, biasGrad, products] = [0, 0, 0, 0];
   for (let i = 0; i < x.length; i++) {
     sum += x[i];
@@ -33,7 +40,7 @@ function channelReference(x, dy, weight, bias) {
   const mean = sum / x.length;
   const std = Math.sqrt(squares / x.length - mean * mean + EPS);
   const weightGrad = (products - mean * biasGrad) / std;
-  const norm = (/** @type {number} */ i) => (x[i] - mean) / std;
+  const norm = (i: number) => (x[i] - mean) / std;
   return {
     weightGrad,
     biasGrad,
@@ -42,8 +49,7 @@ function channelReference(x, dy, weight, bias) {
   };
 }
 
-/** @type {(spec: BatchNormSpec) => import('./index.mjs').Workload} */
-export function batchNorm({ shape, dtype, channelsLast = false, inputOffset }) {
+export function batchNorm({ shape, dtype, channelsLast = false, inputOffset }: BatchNormSpec): Workload {
   const [batch, channels, height, width] = shape;
   const count = batch * height * width;
   const [x, dy] = [1, 2].map((seed) => {
@@ -67,9 +73,8 @@ export function batchNorm({ shape, dtype, channelsLast = false, inputOffset }) {
     return { output, inputGrad: layer.backward(dy, saved) };
   }
 
-  /** @type {(results: ReturnType<typeof bothPasses>, channel: number) => Promise<void>} */
-  function checkChannel({ output, inputGrad }, channel) {
-    const of = (/** @type {ws.Tensor} */ tensor) => tensor.slice(1, channel, channel + 1).to();
+  function checkChannel({ output, inputGrad }: ReturnType<typeof bothPasses>, channel: number): Promise<void> {
+    const of = (tensor: ws.Tensor) => tensor.slice(1, channel, channel + 1).to();
     return withTensors(
       () => ({ x: of(x), dy: of(dy), output: of(output), inputGrad: of(inputGrad) }),
       async (own) => {
@@ -90,7 +95,9 @@ export function batchNorm({ shape, dtype, channelsLast = false, inputOffset }) {
 
   return {
     bytes: PASSES * sizeOf(shape) * bytesPerElement(dtype),
-    run: () => ws.scope(() => void bothPasses()),
+    run: () => {
+      ws.scope(() => void bothPasses());
+    },
     check: () =>
       withTensors(bothPasses, async (results) => {
         const chosen = [channels - 1, 0, channels >> 1].slice(0, Math.max(1, CHECKED_ELEMENTS / count));

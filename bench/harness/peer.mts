@@ -4,11 +4,21 @@ import { availableParallelism } from 'node:os';
 import { createInterface } from 'node:readline';
 import { fileURLToPath } from 'node:url';
 import { messageOf } from './measure.mjs';
+import type { Spec } from '../workloads/index.mjs';
+import type { Pace } from './timing.mjs';
 
-/** @typedef {import('../workloads/index.mjs').Spec} Spec */
-/** @typedef {import('./timing.mjs').Pace} Pace */
-/** @typedef {{ name: string, calledUs?: number, replayedUs?: number, extraBytes?: number, error?: string }} Variant */
-/** @typedef {{ version?: string, variants: Variant[], error?: string }} PeerResult */
+export interface Variant {
+  name: string;
+  calledUs?: number;
+  replayedUs?: number;
+  extraBytes?: number;
+  error?: string;
+}
+export interface PeerResult {
+  version?: string;
+  variants: Variant[];
+  error?: string;
+}
 
 const SCRIPT = fileURLToPath(new URL('../peer/main.py', import.meta.url));
 const COMPILE_LIMIT_MS = 150_000;
@@ -20,22 +30,21 @@ class Worker {
   #answers;
   #log = '';
   ended = false;
+  readonly closed: Promise<unknown>;
 
-  /** @param {string} python @param {string} device */
-  constructor(python, device) {
+  constructor(python: string, device: string) {
     this.#child = spawn(python, [SCRIPT, device]);
     this.#answers = createInterface({ input: this.#child.stdout })[Symbol.asyncIterator]();
-    this.#child.stderr.on('data', (/** @type {Buffer} */ text) => {
+    this.#child.stderr.on('data', (text: Buffer) => {
       this.#log = (this.#log + text.toString()).slice(-2000);
     });
     this.#child.on('error', (error) => (this.#log = error.message));
-    // A worker that has gone shows as a missing answer, with its last words.
+    // A worker that has gone shows as a missing answer, with the end of its stderr.
     this.#child.stdin.on('error', () => undefined);
     this.closed = new Promise((resolve) => this.#child.on('close', resolve));
   }
 
-  /** @type {(request: object, limitMs: number) => Promise<PeerResult>} */
-  async ask(request, limitMs) {
+  async ask(request: object, limitMs: number): Promise<PeerResult> {
     const timer = setTimeout(() => {
       this.#log = `no answer in ${limitMs / 1000} s`;
       this.#child.kill('SIGKILL');
@@ -48,9 +57,8 @@ class Worker {
       await this.closed;
       return { variants: [], error: `the PyTorch peer ended: ${this.#log.trim().split('\n').at(-1) ?? ''}` };
     }
-    /** @type {unknown} */
-    const result = JSON.parse(answer.value);
-    return /** @type {PeerResult} */ (result);
+    const result: unknown = JSON.parse(answer.value);
+    return result as PeerResult;
   }
 
   close() {
@@ -59,23 +67,20 @@ class Worker {
   }
 }
 
-/**
- * Whether torch.compile can beat PyTorch's own kernels. A plain cast is at the floor, and the optimizers are fused.
- * @param {Spec} spec
- */
-const gainsByCompiling = (spec) =>
+/** Whether torch.compile can beat PyTorch's own kernels. A plain cast is at the floor, and the optimizers are fused. */
+const gainsByCompiling = (spec: Spec) =>
   spec.op === 'copy' ? spec.permute !== undefined : spec.op !== 'adam' && spec.op !== 'upload';
 
-/**
- * One result for each spec.
- * @type {(specs: Spec[], options: { python: string, device: string, pace: Pace }) => Promise<PeerResult[]>}
- */
-export async function measurePeer(specs, { python, device, pace }) {
+/** One result for each spec. */
+export async function measurePeer(
+  specs: Spec[],
+  { python, device, pace }: { python: string; device: string; pace: Pace },
+): Promise<PeerResult[]> {
   const toCompile = specs.filter(gainsByCompiling);
   const count = Math.min(toCompile.length, Math.max(1, availableParallelism() - 1));
   // The last worker takes what is not compiled.
   const workers = Array.from({ length: count + 1 }, () => new Worker(python, device));
-  const slotOf = (/** @type {Spec} */ spec) => (toCompile.includes(spec) ? toCompile.indexOf(spec) % count : count);
+  const slotOf = (spec: Spec) => (toCompile.includes(spec) ? toCompile.indexOf(spec) % count : count);
   try {
     const started = await Promise.all(
       workers.map((worker, slot) => {

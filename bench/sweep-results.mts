@@ -1,32 +1,31 @@
-// What bench/sweep.mjs records, and its tables.
-import { figure, percent, times, verdict } from './harness/format.mjs';
-import { bandwidthOf } from './harness/measure.mjs';
+// What bench/sweep.mts records, and its tables.
+import { figure, percent, type Table, times, verdict } from './harness/format.mjs';
+import { bandwidthOf, type Called } from './harness/measure.mjs';
 import { median } from './harness/timing.mjs';
+import type { Results } from './results.mjs';
 
-/** @typedef {import('./harness/format.mjs').Table} Table */
-/**
- * @typedef {object} SweepResults
- * @property {import('./results.mjs').Results['run']} run
- * @property {number} copyBandwidth In bytes per second.
- * @property {({ name: string, family: string } & import('./harness/measure.mjs').Called)[]} cases
- * @property {{ name: string, calledUs: number, grownUs: number }[]} growth
- * @property {string[]} failures
- */
+export interface SweepResults {
+  run: Results['run'];
+  /** In bytes per second. */
+  copyBandwidth: number;
+  cases: ({ name: string; family: string } & Called)[];
+  growth: { name: string; calledUs: number; grownUs: number }[];
+  failures: string[];
+}
 
 export const GROWTH = 10;
 // A fifth over proportion: the smaller size gets more help from L2.
 const MOST_LINEAR = 1.2 * GROWTH;
 const CLIFF = 0.5;
 
-/**
- * The cases from the fastest to the slowest, relative to their floors.
- * @param {SweepResults} results
- */
-const ranked = ({ cases, copyBandwidth }) =>
+/** The cases from the fastest to the slowest, relative to their floors. */
+const ranked = ({ cases, copyBandwidth }: SweepResults) =>
   cases.map((one) => ({ ...one, ofFloor: bandwidthOf(one) / copyBandwidth })).sort((a, b) => b.ofFloor - a.ofFloor);
 
-/** @type {(results: SweepResults, worstCount: number) => Record<'growth' | 'sweep' | 'sweep-worst', Table>} */
-export function sweepTablesOf(results, worstCount) {
+export function sweepTablesOf(
+  results: SweepResults,
+  worstCount: number,
+): Record<'growth' | 'sweep' | 'sweep-worst', Table> {
   const cases = ranked(results);
   const families = [...new Set(results.cases.map(({ family }) => family))];
   return {

@@ -4,7 +4,7 @@
 export function gpt2Small() {
   const width = 768;
   const layerNorm = [width, width];
-  const linear = (/** @type {number} */ inputs, /** @type {number} */ outputs) => [inputs * outputs, outputs];
+  const linear = (inputs: number, outputs: number) => [inputs * outputs, outputs];
   const attention = [...layerNorm, ...linear(width, 3 * width), ...linear(width, width)];
   const feedForward = [...layerNorm, ...linear(width, 4 * width), ...linear(4 * width, width)];
   const blocks = Array.from({ length: 12 }, () => [...attention, ...feedForward]);
@@ -13,8 +13,11 @@ export function gpt2Small() {
 
 /** 161 tensors, 25,557,032 values. */
 export function resNet50() {
-  /** @type {(inputs: number, outputs: number, kernel: number) => number[]} */
-  const convolutionAndNorm = (inputs, outputs, kernel) => [inputs * outputs * kernel ** 2, outputs, outputs];
+  const convolutionAndNorm = (inputs: number, outputs: number, kernel: number): number[] => [
+    inputs * outputs * kernel ** 2,
+    outputs,
+    outputs,
+  ];
   const sizes = convolutionAndNorm(3, 64, 7);
   let inputs = 64;
   for (const [stage, blocks] of [3, 4, 6, 3].entries()) {

@@ -1,4 +1,4 @@
-// Turns the JSON of run.mjs and sweep.mjs into docs/performance.svg and the tables of docs/performance.md.
+// Turns the JSON of run.mts and sweep.mjs into docs/performance.svg and the tables of docs/performance.md.
 import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
@@ -6,26 +6,21 @@ import { parseArgs } from 'node:util';
 import { drawChart } from './chart.mjs';
 import { runCommand } from './harness/command.mjs';
 import { markdownTable, terabytesPerSecond } from './harness/format.mjs';
-import { floorBandwidth, tablesOf } from './results.mjs';
-import { sweepTablesOf } from './sweep-results.mjs';
-
-/** @typedef {import('./results.mjs').Results} Results */
-/** @typedef {import('./sweep-results.mjs').SweepResults} SweepResults */
+import { floorBandwidth, type Results, tablesOf } from './results.mjs';
+import { type SweepResults, sweepTablesOf } from './sweep-results.mjs';
 
 const USAGE = 'Usage: node bench/report.mjs RUN.json [SWEEP.json] [--docs DIRECTORY]';
 const MARKED = /(<!-- table:(\S+) -->).*?(<!-- \/table -->)/gs;
 const WORST_SHOWN = 10;
 
-/** @type {(path: string, key: string, command: string) => Results & SweepResults} */
-function readResults(path, key, command) {
-  const results = JSON.parse(readFileSync(path, 'utf8'));
-  if (!Array.isArray(results?.[key])) throw new Error(`${path} was not written by ${command} --json`);
+function readResults(path: string, key: 'rows' | 'cases', command: string): Results & SweepResults {
+  const results = JSON.parse(readFileSync(path, 'utf8')) as (Results & SweepResults) | null;
+  if (!results || !Array.isArray(results[key])) throw new Error(`${path} was not written by ${command} --json`);
   if (results.run.smoke) throw new Error(`${path} is from a --smoke run, whose figures mean nothing`);
   return results;
 }
 
-/** @param {Results} results */
-function machineTable(results) {
+function machineTable(results: Results) {
   const { card, node, pytorch = '-', date } = results.run;
   return [
     ['Card', 'Copy bandwidth', 'Node', 'PyTorch', 'Date'],
@@ -45,7 +40,7 @@ await runCommand(() => {
   const tables = new Map(Object.entries({ machine: machineTable(results), ...tablesOf(results), ...sweep }));
 
   const page = join(values.docs, 'performance.md');
-  const rewritten = readFileSync(page, 'utf8').replace(MARKED, (_, opening, name, closing) => {
+  const rewritten = readFileSync(page, 'utf8').replace(MARKED, (_, opening: string, name: string, closing: string) => {
     const table = tables.get(name);
     if (!table)
       throw new Error(`${page} asks for table:${name}, but these results give ${[...tables.keys()].join(', ')}`);

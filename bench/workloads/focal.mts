@@ -3,12 +3,19 @@ import * as ws from 'warpstep';
 import { expectValues, readRows, roundingOf, sampleIndices, withTensors } from './check.mjs';
 import { allocate, random, randomLabels } from './data.mjs';
 import { bytesPerElement, sigmoidFocal, softmaxFocal } from './reference.mjs';
+import type { Workload } from './index.mjs';
 
-/**
- * `shape` is [rows, classes]. The gradient is allocated by each call, unless `outputOffset` asks for a place.
- * @typedef {{ op: 'focal', kind: 'sigmoid' | 'softmax', shape: number[], dtype: ws.DType, labels?: ws.DType,
- *   gamma?: number, inputOffset?: number, outputOffset?: number }} FocalSpec
- */
+/** `shape` is [rows, classes]. The gradient is allocated by each call, unless `outputOffset` asks for a place. */
+export interface FocalSpec {
+  op: 'focal';
+  kind: 'sigmoid' | 'softmax';
+  shape: number[];
+  dtype: ws.DType;
+  labels?: ws.DType;
+  gamma?: number;
+  inputOffset?: number;
+  outputOffset?: number;
+}
 
 const KINDS = {
   sigmoid: { lossOnly: ws.sigmoidFocalLoss, withGrad: ws.sigmoidFocalLossWithGrad, reference: sigmoidFocal },
@@ -16,8 +23,15 @@ const KINDS = {
 };
 const SAMPLED_LOGITS = 8192;
 
-/** @type {(spec: FocalSpec) => import('./index.mjs').Workload} */
-export function focal({ kind, shape, dtype, labels: labelDType = 'int64', gamma = 2, inputOffset, outputOffset }) {
+export function focal({
+  kind,
+  shape,
+  dtype,
+  labels: labelDType = 'int64',
+  gamma = 2,
+  inputOffset,
+  outputOffset,
+}: FocalSpec): Workload {
   const [rows, classes] = shape;
   const { lossOnly, withGrad, reference } = KINDS[kind];
   const logits = random(shape, { dtype, seed: 1, std: 2, offset: inputOffset });
@@ -47,7 +61,9 @@ export function focal({ kind, shape, dtype, labels: labelDType = 'int64', gamma 
 
   return {
     bytes: rows * (2 * classes * bytesPerElement(dtype) + bytesPerElement(labelDType)),
-    run: () => ws.scope(() => void withGrad(logits, labels, options)),
+    run: () => {
+      ws.scope(() => void withGrad(logits, labels, options));
+    },
     check,
     held: out ? [logits, labels, out] : [logits, labels],
   };

@@ -1,34 +1,31 @@
 // Draws each large workload's speed as a share of its floor, ours beside PyTorch's, as an SVG.
 import { terabytesPerSecond } from './harness/format.mjs';
-import { assess, floorBandwidth } from './results.mjs';
+import { assess, floorBandwidth, type Results } from './results.mjs';
 
 const [WIDTH, LEFT, RIGHT, TOP, BOTTOM] = [880, 232, 56, 112, 20];
 const [BAR, ROW] = [11, 34];
 const [OURS, PEER, INK, FAINT, GRID] = ['#1a6fd4', '#b4bac2', '#1f2328', '#59636e', '#e3e6ea'];
 
-/** @param {string} text */
-const escape = (text) => text.replace(/[&<>"]/g, (character) => `&#${character.charCodeAt(0)};`);
+const escape = (text: string) => text.replace(/[&<>"]/g, (character) => `&#${character.charCodeAt(0)};`);
 
-/** @type {(name: string, attributes: Record<string, string | number>, content?: string) => string} */
-function element(name, attributes, content = '') {
+function element(name: string, attributes: Record<string, string | number>, content: string = ''): string {
   const written = Object.entries(attributes).map(
     ([key, value]) => `${key}="${typeof value === 'number' ? Number(value.toFixed(1)) : escape(value)}"`,
   );
   return `<${name} ${written.join(' ')}>${content}</${name}>`;
 }
 
-/** @type {(x: number, y: number, words: string, style?: Record<string, string | number>) => string} */
-const text = (x, y, words, style) => element('text', { x, y, fill: INK, ...style }, escape(words));
+const text = (x: number, y: number, words: string, style?: Record<string, string | number>): string =>
+  element('text', { x, y, fill: INK, ...style }, escape(words));
 
-/** @type {(x: number, y: number, width: number, fill: string) => string} */
-const bar = (x, y, width, fill) => element('rect', { x, y, width, height: BAR, rx: 2, fill });
+const bar = (x: number, y: number, width: number, fill: string): string =>
+  element('rect', { x, y, width, height: BAR, rx: 2, fill });
 
-/** @param {import('./results.mjs').Results} results */
-export function drawChart(results) {
+export function drawChart(results: Results) {
   // Rows that are judged against PyTorch are bound by launches, so the floor says little about them.
   const rows = assess(results).filter(({ targets }) => targets[0].versus === 'floor');
   const most = Math.max(1, ...rows.flatMap(({ ofFloor = 0, peerOfFloor = 0 }) => [ofFloor, peerOfFloor]));
-  const lengthOf = (/** @type {number} */ share) => (share / most) * (WIDTH - LEFT - RIGHT);
+  const lengthOf = (share: number) => (share / most) * (WIDTH - LEFT - RIGHT);
   const height = TOP + rows.length * ROW + BOTTOM;
   const { card, pytorch = '' } = results.run;
   const title = 'Speed as a share of the memory bus';
@@ -43,11 +40,10 @@ export function drawChart(results) {
     ];
   });
 
-  /** @type {(y: number, share: number | undefined, fill: string, ink: string) => string[]} */
-  function labelledBar(y, share, fill, ink) {
+  function labelledBar(y: number, share: number | undefined, fill: string, ink: string): string[] {
     if (share === undefined) return [];
     const end = LEFT + lengthOf(share);
-    // The label's own ground keeps grid lines from crossing it.
+    // A white bar behind the label hides the grid lines.
     const label = `${Math.round(100 * share)}%`;
     return [
       bar(end, y, 38, '#fff'),

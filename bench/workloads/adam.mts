@@ -2,13 +2,18 @@
 import * as ws from 'warpstep';
 import { expectValues, readElements, roundingOf, sampleIndices, withTensors } from './check.mjs';
 import { random } from './data.mjs';
-import { adamUpdate, clipFactor } from './reference.mjs';
+import { type AdamState, adamUpdate, clipFactor } from './reference.mjs';
+import type { Workload } from './index.mjs';
 
-/**
- * Offsets are in elements: `inputOffset` moves the gradients and `outputOffset` the values.
- * @typedef {{ op: 'adam', sizes: number[], mixed?: boolean, skipNonFinite?: boolean, inputOffset?: number,
- *   outputOffset?: number }} AdamSpec
- */
+/** Offsets are in elements: `inputOffset` moves the gradients and `outputOffset` the values. */
+export interface AdamSpec {
+  op: 'adam';
+  sizes: number[];
+  mixed?: boolean;
+  skipNonFinite?: boolean;
+  inputOffset?: number;
+  outputOffset?: number;
+}
 
 const RULE = { lr: 1e-3, weightDecay: 0.01 };
 const GRAD_STD = 1e-3;
@@ -16,8 +21,7 @@ const MAX_GRAD_NORM = 1;
 const LOSS_SCALE = 65536;
 const CHECKED_STEPS = 2;
 
-/** @type {(spec: AdamSpec) => import('./index.mjs').Workload} */
-export function adam({ sizes, mixed = false, skipNonFinite = true, inputOffset, outputOffset }) {
+export function adam({ sizes, mixed = false, skipNonFinite = true, inputOffset, outputOffset }: AdamSpec): Workload {
   const dtype = mixed ? 'float16' : 'float32';
   const scale = mixed ? LOSS_SCALE : 1;
   const elements = sizes.reduce((total, size) => total + size);
@@ -36,7 +40,7 @@ export function adam({ sizes, mixed = false, skipNonFinite = true, inputOffset, 
     const { gradNorm = NaN } = await optimizer.stats();
     // Reading every gradient would take longer than the benchmark. The norm of n normal values has a relative
     // deviation of 1/√(2n); this allows six.
-    const tolerance = (/** @type {number} */ norm) => (6 * norm) / Math.sqrt(2 * elements);
+    const tolerance = (norm: number) => (6 * norm) / Math.sqrt(2 * elements);
     expectValues('the gradient norm', [gradNorm], [GRAD_STD * Math.sqrt(elements)], tolerance);
     return scale / clipFactor(gradNorm, MAX_GRAD_NORM);
   }
@@ -53,8 +57,7 @@ export function adam({ sizes, mixed = false, skipNonFinite = true, inputOffset, 
     const gradScale = await checkedGradScale();
     await withTensors(optimizer.stateDict.bind(optimizer), async (state) => {
       for (const { index, at, value, grad } of samples) {
-        /** @type {import('./reference.mjs').AdamState} */
-        let expected = { value, m: at.map(() => 0), v: at.map(() => 0) };
+        let expected: AdamState = { value, m: at.map(() => 0), v: at.map(() => 0) };
         for (let step = 1; step <= CHECKED_STEPS; step++)
           expected = adamUpdate({ ...expected, grad }, { ...RULE, step, gradScale });
         const [m, v] = ['exp_avg', 'exp_avg_sq'].map((key) => state[`state.${index}.${key}`]);
@@ -68,10 +71,14 @@ export function adam({ sizes, mixed = false, skipNonFinite = true, inputOffset, 
 
   return {
     bytes: (mixed ? 30 : 28) * elements,
-    run: () => optimizer.step(),
+    run: () => {
+      optimizer.step();
+    },
     check,
     // A skipped step would be a fast one.
-    checkAfterTiming: async () => expectValues('skipped steps', [(await optimizer.stats()).skippedSteps], [0]),
+    checkAfterTiming: async () => {
+      expectValues('skipped steps', [(await optimizer.stats()).skippedSteps], [0]);
+    },
     held: [optimizer, ...parameters.flatMap(({ value, grad }) => [value, grad])],
   };
 }

@@ -15,23 +15,30 @@ const BATCHES = 7;
 
 /**
  * Before a call, `whole` and `part` on rank r hold r + 1 everywhere. `expected` gives the result from the rank that
- * owns an element. A ring sends all but one rank's share past each rank `laps` times.
- * @typedef {{ group: ws.ProcessGroup, whole: ws.Tensor, part: ws.Tensor }} Buffers
- * @typedef {{ name: string, laps: number, run(buffers: Buffers): ws.Tensor,
- *   expected(owner: number, ranks: number): number }} Collective
+ * owns an element. `ringPasses` is how often the data goes round a ring, as in nccl-tests' bus bandwidth.
  */
+export interface Buffers {
+  group: ws.ProcessGroup;
+  whole: ws.Tensor;
+  part: ws.Tensor;
+}
+export interface Collective {
+  name: string;
+  ringPasses: number;
+  run: (buffers: Buffers) => ws.Tensor;
+  expected: (owner: number, ranks: number) => number;
+}
 
-/** @type {Collective[]} */
-const COLLECTIVES = [
+const COLLECTIVES: Collective[] = [
   {
     name: 'all-gather',
-    laps: 1,
+    ringPasses: 1,
     run: ({ group, whole, part }) => group.allGather(part, { out: whole }),
     expected: (owner) => owner + 1,
   },
   {
     name: 'all-reduce',
-    laps: 2,
+    ringPasses: 2,
     // A repeated sum in place would overflow.
     run({ group, whole }) {
       group.allReduce(whole, { op: 'mean' });
@@ -41,17 +48,14 @@ const COLLECTIVES = [
   },
   {
     name: 'reduce-scatter',
-    laps: 1,
+    ringPasses: 1,
     run: ({ group, whole, part }) => group.reduceScatter(whole, { out: part }),
     expected: (_, ranks) => (ranks * (ranks + 1)) / 2,
   },
 ];
 
-/**
- * The slowest rank's microseconds per call. Every rank must make the same calls, so their number is not set by a clock.
- * @type {(group: ws.ProcessGroup, run: () => void, calls: number) => Promise<number>}
- */
-async function timeTogether(group, run, calls) {
+/** The slowest rank's microseconds per call. Every rank must make the same calls, so their number is not set by a clock. */
+async function timeTogether(group: ws.ProcessGroup, run: () => void, calls: number): Promise<number> {
   await timeBatches(run, calls, 1);
   await group.barrier();
   const own = await timeBatches(run, calls, BATCHES);
@@ -64,8 +68,11 @@ async function timeTogether(group, run, calls) {
   );
 }
 
-/** @type {(group: ws.ProcessGroup, collective: Collective, roughBytes: number) => Promise<Record<string, number>>} */
-function measure(group, { name, laps, run, expected }, roughBytes) {
+function measure(
+  group: ws.ProcessGroup,
+  { name, ringPasses, run, expected }: Collective,
+  roughBytes: number,
+): Promise<Record<string, number>> {
   const { rank, worldSize } = group;
   const share = Math.ceil(roughBytes / 4 / worldSize);
   const bytes = 4 * share * worldSize;
@@ -83,9 +90,17 @@ function measure(group, { name, laps, run, expected }, roughBytes) {
       const calls = bytes > 2 ** 22 ? 2 : 10;
       const calledUs = await timeTogether(group, call, calls);
       const graph = ws.Graph.capture(call);
-      const replayedUs = await timeTogether(group, () => graph.replay(), calls).finally(() => graph.dispose());
+      const replayedUs = await timeTogether(
+        group,
+        () => {
+          graph.replay();
+        },
+        calls,
+      ).finally(() => {
+        graph.dispose();
+      });
       const algorithmBandwidth = (bytes / calledUs) * 1e6;
-      const busBandwidth = (algorithmBandwidth * laps * (worldSize - 1)) / worldSize;
+      const busBandwidth = (algorithmBandwidth * ringPasses * (worldSize - 1)) / worldSize;
       return { bytes, calledUs, replayedUs, algorithmBandwidth, busBandwidth };
     },
   );

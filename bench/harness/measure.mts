@@ -1,29 +1,20 @@
 // Builds a workload, checks its result and measures it.
 import * as ws from 'warpstep';
-import { createWorkload } from '../workloads/index.mjs';
-import { timeCalls, timeHost, timeReplays } from './timing.mjs';
+import { createWorkload, type Spec, type Workload } from '../workloads/index.mjs';
+import { type Pace, timeCalls, timeHost, timeReplays } from './timing.mjs';
 
-/** @typedef {import('../workloads/index.mjs').Spec} Spec */
-/** @typedef {import('../workloads/index.mjs').Workload} Workload */
-/** @typedef {import('./timing.mjs').Pace} Pace */
-/** @typedef {{ bytes?: number, calledUs: number }} Called */
-/** @typedef {Called & { replayedUs?: number, hostUs: number, extraBytes: number }} Figures */
+export interface Called {
+  bytes?: number;
+  calledUs: number;
+}
+export type Figures = Called & { replayedUs?: number; hostUs: number; extraBytes: number };
 
-/**
- * A 1 GiB device-to-device copy, whose bandwidth sets every floor.
- * @type {Spec}
- */
-export const FLOOR_COPY = { op: 'copy', shape: [2 ** 28], from: 'float32', to: 'float32' };
+/** A 1 GiB device-to-device copy, whose bandwidth sets every floor. */
+export const FLOOR_COPY: Spec = { op: 'copy', shape: [2 ** 28], from: 'float32', to: 'float32' };
 
-/** @type {(error: unknown) => string} */
-export const messageOf = (error) => (error instanceof Error ? error.message : String(error));
+export const messageOf = (error: unknown): string => (error instanceof Error ? error.message : String(error));
 
-/**
- * @template T
- * @param {Spec} spec
- * @param {(workload: Workload) => Promise<T>} measure
- */
-async function withChecked(spec, measure) {
+async function withChecked<T>(spec: Spec, measure: (workload: Workload) => Promise<T>) {
   const workload = ws.scope(() => createWorkload(spec));
   try {
     await workload.check();
@@ -38,9 +29,8 @@ async function withChecked(spec, measure) {
 /**
  * The most that one call holds beyond its inputs and state: outputs, temporaries and scratch. A new stream has no
  * scratch yet, so all that the call needs is counted.
- * @param {() => void} run
  */
-async function peakExtraBytes(run) {
+async function peakExtraBytes(run: () => void) {
   const stream = new ws.Stream();
   try {
     await ws.synchronize();
@@ -55,12 +45,10 @@ async function peakExtraBytes(run) {
   }
 }
 
-/** @type {(spec: Spec, pace: Pace) => Promise<Called>} */
-export const measureCalled = (spec, pace) =>
+export const measureCalled = (spec: Spec, pace: Pace): Promise<Called> =>
   withChecked(spec, async ({ bytes, run }) => ({ bytes, calledUs: await timeCalls(run, pace) }));
 
-/** @type {(spec: Spec, pace: Pace) => Promise<Figures>} */
-export const measureFully = (spec, pace) =>
+export const measureFully = (spec: Spec, pace: Pace): Promise<Figures> =>
   withChecked(spec, async ({ bytes, run, capturable = true, warmUpCalls = 0 }) => {
     if (pace.warmUpMs > 0) for (let i = 0; i < warmUpCalls; i++) run();
     const calledUs = await timeCalls(run, pace);
@@ -73,8 +61,5 @@ export const measureFully = (spec, pace) =>
     };
   });
 
-/**
- * Bytes read and written per second.
- * @type {(figures: Called) => number}
- */
-export const bandwidthOf = ({ bytes = 0, calledUs }) => (bytes / calledUs) * 1e6;
+/** Bytes read and written per second. */
+export const bandwidthOf = ({ bytes = 0, calledUs }: Called): number => (bytes / calledUs) * 1e6;

@@ -1,50 +1,42 @@
-// What bench/run.mjs records, what follows from it, and its tables. The JSON holds only measurements and targets.
-import { figure, mebibytes, percent, times, verdict } from './harness/format.mjs';
+// What bench/run.mts records, what follows from it, and its tables. The JSON holds only measurements and targets.
+import { figure, mebibytes, percent, type Table, times, verdict } from './harness/format.mjs';
+import type { PeerResult, Variant } from './harness/peer.mjs';
+import type { Target } from './rows.mjs';
+import type { Figures } from './harness/measure.mjs';
 
-/** @typedef {import('./harness/format.mjs').Table} Table */
-/** @typedef {import('./harness/peer.mjs').Variant} Variant */
-/** @typedef {import('./rows.mjs').Target} Target */
-/**
- * @typedef {object} RowResult
- * @property {string} name
- * @property {Target[]} targets
- * @property {import('./harness/measure.mjs').Figures} [ours]
- * @property {import('./harness/measure.mjs').Figures} [oursByDefault] Of an AdamW row, with skipNonFinite left on.
- * @property {string} [error]
- * @property {import('./harness/peer.mjs').PeerResult} [peer]
- */
-/**
- * @typedef {object} Results
- * @property {ReturnType<typeof import('./harness/command.mjs').describeRun> & { pytorch?: string }} run
- * @property {{ ours: number, peer?: number }} copyBandwidth In bytes per second.
- * @property {RowResult[]} rows
- */
+export interface RowResult {
+  name: string;
+  targets: Target[];
+  ours?: Figures;
+  /** Of an AdamW row, with skipNonFinite left on. */
+  oursByDefault?: Figures;
+  error?: string;
+  peer?: PeerResult;
+}
+export interface Results {
+  run: ReturnType<typeof import('./harness/command.mjs').describeRun> & { pytorch?: string };
+  /** In bytes per second. */
+  copyBandwidth: { ours: number; peer?: number };
+  rows: RowResult[];
+}
 
 const SYNC_VARIANT = 'SyncBatchNorm';
 const MOST_SLOWER_THAN_PYTORCH = 1.05;
 
-/**
- * The better of the two copies, so that a slow one of ours cannot flatter us.
- * @param {Results} results
- */
-export const floorBandwidth = ({ copyBandwidth: { ours, peer = 0 } }) => Math.max(ours, peer);
+/** The better of the two copies, so that a slow one of ours cannot flatter us. */
+export const floorBandwidth = ({ copyBandwidth: { ours, peer = 0 } }: Results) => Math.max(ours, peer);
 
-/** @type {(a: number | undefined, b: number | undefined) => number | undefined} */
-const ratioOf = (a, b) => (a === undefined || b === undefined ? undefined : a / b);
+const ratioOf = (a: number | undefined, b: number | undefined): number | undefined =>
+  a === undefined || b === undefined ? undefined : a / b;
 
-/** @type {(variants: Variant[], key: 'calledUs' | 'replayedUs' | 'extraBytes') => Variant | undefined} */
-export const bestBy = (variants, key) =>
+export const bestBy = (variants: Variant[], key: 'calledUs' | 'replayedUs' | 'extraBytes'): Variant | undefined =>
   variants
     .filter((variant) => variant[key] !== undefined)
     .sort((a, b) => Number(a[key]) - Number(b[key]))
     .at(0);
 
-/**
- * Each of PyTorch's figures is the best of any variant. Whatever needs a figure that is missing is undefined.
- * @param {RowResult} row
- * @param {number} bandwidth
- */
-function assessRow(row, bandwidth) {
+/** Each of PyTorch's figures is the best of any variant. Whatever needs a figure that is missing is undefined. */
+function assessRow(row: RowResult, bandwidth: number) {
   const { ours, peer: { variants = [] } = {} } = row;
   const fastestReplay = bestBy(variants, 'replayedUs');
   const us = {
@@ -73,20 +65,15 @@ function assessRow(row, bandwidth) {
   };
 }
 
-/** @param {Results} results */
-export const assess = (results) => results.rows.map((row) => assessRow(row, floorBandwidth(results)));
+export const assess = (results: Results) => results.rows.map((row) => assessRow(row, floorBandwidth(results)));
 
-/** @type {(target: Target) => string} */
-function describeTarget({ ours, versus, ratio }) {
+function describeTarget({ ours, versus, ratio }: Target): string {
   if (versus === 'floor') return `${Math.round(100 * ratio)}%`;
   return `${ours === 'replayed' ? 'replayed ' : ''}${ratio}× ${versus}`;
 }
 
-/**
- * Times are in microseconds.
- * @type {(results: Results) => Record<'speed' | 'cost' | 'adam-default' | 'sync-batch-norm', Table>}
- */
-export function tablesOf(results) {
+/** Times are in microseconds. */
+export function tablesOf(results: Results): Record<'speed' | 'cost' | 'adam-default' | 'sync-batch-norm', Table> {
   const rows = assess(results);
   return {
     speed: [

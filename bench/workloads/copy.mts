@@ -3,30 +3,37 @@ import * as ws from 'warpstep';
 import { expectValues, readElements, sampleIndices } from './check.mjs';
 import { allocate, random, sizeOf } from './data.mjs';
 import { bytesPerElement, castValue } from './reference.mjs';
+import type { Workload } from './index.mjs';
 
-/**
- * `shape` is the source's, before `permute`. `tiny` marks a copy that measures the cost of a call, and has no floor.
- * @typedef {{ op: 'copy', shape: number[], permute?: number[], from: ws.DType, to: ws.DType, tiny?: boolean,
- *   inputOffset?: number, outputOffset?: number }} CopySpec
- */
-/** @typedef {{ op: 'upload', shape: number[], pinned: boolean }} UploadSpec */
+/** `shape` is the source's, before `permute`. `tiny` marks a copy that measures the cost of a call, and has no floor. */
+export interface CopySpec {
+  op: 'copy';
+  shape: number[];
+  permute?: number[];
+  from: ws.DType;
+  to: ws.DType;
+  tiny?: boolean;
+  inputOffset?: number;
+  outputOffset?: number;
+}
+export interface UploadSpec {
+  op: 'upload';
+  shape: number[];
+  pinned: boolean;
+}
 
 const SAMPLES = 2048;
 
-/**
- * Where the element that comes `index`-th in row-major order lies in a view's memory.
- * @type {(view: ws.Tensor) => (index: number) => number}
- */
+/** Where the element that comes `index`-th in row-major order lies in a view's memory. */
 const addressIn =
-  ({ shape, strides }) =>
+  ({ shape, strides }: ws.Tensor): ((index: number) => number) =>
   (index) =>
     shape.reduce(
       (sum, extent, dim) => sum + (Math.floor(index / sizeOf(shape.slice(dim + 1))) % extent) * strides[dim],
       0,
     );
 
-/** @type {(spec: CopySpec) => import('./index.mjs').Workload} */
-export function copy({ shape, permute, from, to, tiny = false, inputOffset, outputOffset }) {
+export function copy({ shape, permute, from, to, tiny = false, inputOffset, outputOffset }: CopySpec): Workload {
   const source = random(shape, { dtype: from, seed: 1, std: 100, offset: inputOffset });
   const view = permute ? source.permute(permute) : source;
   const destination = allocate(view.shape, to, outputOffset).fill(NaN);
@@ -43,8 +50,7 @@ export function copy({ shape, permute, from, to, tiny = false, inputOffset, outp
   return { bytes, run, check, warmUpCalls: tiny ? 30_000 : 0, held: [source, view, destination] };
 }
 
-/** @type {(spec: UploadSpec) => import('./index.mjs').Workload} */
-export function upload({ shape, pinned }) {
+export function upload({ shape, pinned }: UploadSpec): Workload {
   const destination = ws.randn(shape, { seed: 1 });
   const values = destination.readSync('float32');
   const staged = pinned ? ws.tensor(values, { shape, pinned }) : undefined;

@@ -1,34 +1,50 @@
-// The workloads of bench/run.mjs and the speed that each must reach.
+// The workloads of bench/run.mts and the speed that each must reach.
 import { gpt2Small, resNet50 } from './models.mjs';
+import type { DType } from 'warpstep';
+import type { Spec } from './workloads/index.mjs';
 
-/** @typedef {import('warpstep').DType} DType */
-/** @typedef {import('./workloads/index.mjs').Spec} Spec */
-/**
- * Met when the time of `versus` (the floor, or PyTorch called or replayed) over ours is at least `ratio`.
- * @typedef {{ ours: 'called' | 'replayed', versus: 'floor' | 'called' | 'replayed', ratio: number }} Target
- */
-/** @typedef {{ name: string, spec: Spec, targets: Target[] }} Row */
+/** Met when the time of `versus` (the floor, or PyTorch called or replayed) over ours is at least `ratio`. */
+export interface Target {
+  ours: 'called' | 'replayed';
+  versus: 'floor' | 'called' | 'replayed';
+  ratio: number;
+}
+export interface Row {
+  name: string;
+  spec: Spec;
+  targets: Target[];
+}
 
-/** @type {(ratio: number) => Target} */
-const ofFloor = (ratio) => ({ ours: 'called', versus: 'floor', ratio });
-/** @type {(ratio: number, versus: 'called' | 'replayed', ours?: Target['ours']) => Target} */
-const overPyTorch = (ratio, versus, ours = 'called') => ({ ours, versus, ratio });
-/** @type {(name: string, spec: Spec, ...targets: Target[]) => Row} */
-const row = (name, spec, ...targets) => ({ name, spec, targets });
+const ofFloor = (ratio: number): Target => ({ ours: 'called', versus: 'floor', ratio });
+const overPyTorch = (ratio: number, versus: 'called' | 'replayed', ours: Target['ours'] = 'called'): Target => ({
+  ours,
+  versus,
+  ratio,
+});
+const row = (name: string, spec: Spec, ...targets: Target[]): Row => ({ name, spec, targets });
 
-/**
- * The same work as PyTorch's fused AdamW, which does not look for non-finite gradients.
- * @type {(sizes: number[]) => Spec}
- */
-const adamW = (sizes) => ({ op: 'adam', sizes, skipNonFinite: false });
-/** @type {(sizes: number[]) => Spec} */
-const mixedStep = (sizes) => ({ op: 'adam', sizes, mixed: true });
-/** @type {(kind: 'sigmoid' | 'softmax', shape: number[], dtype: DType) => Spec} */
-const focal = (kind, shape, dtype) => ({ op: 'focal', kind, shape, dtype });
-/** @type {(shape: number[], dtype: DType, channelsLast?: boolean) => Spec} */
-const batchNorm = (shape, dtype, channelsLast) => ({ op: 'batchNorm', shape, dtype, channelsLast });
-/** @type {(shape: number[], from: DType, to: DType, permute?: number[]) => Spec} */
-const copy = (shape, from, to, permute) => ({ op: 'copy', shape, from, to, permute });
+/** The same work as PyTorch's fused AdamW, which does not look for non-finite gradients. */
+const adamW = (sizes: number[]): Spec => ({ op: 'adam', sizes, skipNonFinite: false });
+const mixedStep = (sizes: number[]): Spec => ({ op: 'adam', sizes, mixed: true });
+const focal = (kind: 'sigmoid' | 'softmax', shape: number[], dtype: DType): Spec => ({
+  op: 'focal',
+  kind,
+  shape,
+  dtype,
+});
+const batchNorm = (shape: number[], dtype: DType, channelsLast?: boolean): Spec => ({
+  op: 'batchNorm',
+  shape,
+  dtype,
+  channelsLast,
+});
+const copy = (shape: number[], from: DType, to: DType, permute?: number[]): Spec => ({
+  op: 'copy',
+  shape,
+  from,
+  to,
+  permute,
+});
 
 const SMALL_TENSORS = Array.from({ length: 2000 }, (_, i) => 1000 + (i % 97));
 const IMAGES = [128, 256, 56, 56];

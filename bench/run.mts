@@ -1,15 +1,12 @@
-// Measures every workload in rows.mjs against its floor and against PyTorch on the same card.
+// Measures every workload in rows.mts against its floor and against PyTorch on the same card.
 import * as ws from 'warpstep';
 import { describeRun, parseCommand, requireGpu, runCommand, select, sizing, writeJson } from './harness/command.mjs';
 import { printTables, terabytesPerSecond } from './harness/format.mjs';
 import { bandwidthOf, FLOOR_COPY, measureCalled, measureFully, messageOf } from './harness/measure.mjs';
 import { measurePeer } from './harness/peer.mjs';
-import { PACES } from './harness/timing.mjs';
-import { assess, bestBy, floorBandwidth, tablesOf } from './results.mjs';
-import { ROWS } from './rows.mjs';
-
-/** @typedef {import('./results.mjs').Results} Results */
-/** @typedef {import('./results.mjs').RowResult} RowResult */
+import { type Pace, PACES } from './harness/timing.mjs';
+import { assess, bestBy, floorBandwidth, type Results, type RowResult, tablesOf } from './results.mjs';
+import { type Row, ROWS } from './rows.mjs';
 
 const USAGE = `Usage: node bench/run.mjs [PATTERN...] [options]
 Exits with 1 if a workload throws or gives a wrong result, or PyTorch gives no figure. A missed target is only shown.
@@ -17,8 +14,7 @@ Exits with 1 if a workload throws or gives a wrong result, or PyTorch gives no f
   --no-peer      leave out PyTorch
   --python PATH  the Python that has PyTorch (python3)`;
 
-/** @type {(row: import('./rows.mjs').Row, pace: import('./harness/timing.mjs').Pace) => Promise<RowResult>} */
-async function measureRow({ name, spec, targets }, pace) {
+async function measureRow({ name, spec, targets }: Row, pace: Pace): Promise<RowResult> {
   try {
     const ours = await measureFully(spec, pace);
     if (spec.op !== 'adam' || spec.skipNonFinite !== false) return { name, targets, ours };
@@ -28,8 +24,7 @@ async function measureRow({ name, spec, targets }, pace) {
   }
 }
 
-/** @param {Results} results */
-function print(results) {
+function print(results: Results) {
   const { run, copyBandwidth } = results;
   const peerCopy = copyBandwidth.peer ? `, PyTorch ${run.pytorch} ${terabytesPerSecond(copyBandwidth.peer)}` : '';
   console.log(`${run.card}${run.smoke ? ', smoke run' : ''}. Times in µs; PT is PyTorch.`);
@@ -44,7 +39,7 @@ function print(results) {
   );
   for (const note of skipped.slice(0, 3)) console.log(`PyTorch variant failed: ${note.slice(0, 160)}`);
   if (skipped.length > 3) console.log(`and ${skipped.length - 3} more; --json keeps them all`);
-  const count = (/** @type {boolean | undefined} */ met) => rows.filter((row) => row.met === met).length;
+  const count = (met: boolean | undefined) => rows.filter((row) => row.met === met).length;
   console.log(`\nTargets: ${count(true)} met, ${count(false)} missed, ${count(undefined)} not judged`);
 }
 
@@ -60,8 +55,7 @@ await runCommand(async () => {
 
   const floorCopy = sized(FLOOR_COPY);
   const copied = await measureCalled(floorCopy, pace);
-  /** @type {Results} */
-  const results = { run: describeRun(options.smoke), copyBandwidth: { ours: bandwidthOf(copied) }, rows: [] };
+  const results: Results = { run: describeRun(options.smoke), copyBandwidth: { ours: bandwidthOf(copied) }, rows: [] };
   for (const row of rows) results.rows.push(await measureRow(row, pace));
   const failures = results.rows.flatMap(({ name, error }) => (error ? [`${name}: ${error}`] : []));
   writeJson(options.json, results);

@@ -1,58 +1,60 @@
-// The shapes around those of rows.mjs, where a kernel tuned for round numbers would fall off a cliff.
+// The shapes around those of rows.mts, where a kernel tuned for round numbers would fall off a cliff.
 import { ROWS } from './rows.mjs';
 import { sizeOf } from './workloads/data.mjs';
 import { bytesPerElement } from './workloads/reference.mjs';
+import type { DType } from 'warpstep';
+import type { Spec } from './workloads/index.mjs';
 
-/** @typedef {import('warpstep').DType} DType */
-/** @typedef {import('./workloads/index.mjs').Spec} Spec */
-/** @typedef {'sigmoid' | 'softmax'} Loss */
-/** @typedef {{ name: string, family: string, spec: Spec }} Case */
-/** @typedef {{ inputOffset?: number, outputOffset?: number }} Offsets */
+export type Loss = 'sigmoid' | 'softmax';
+export interface Case {
+  name: string;
+  family: string;
+  spec: Spec;
+}
+export interface Offsets {
+  inputOffset?: number;
+  outputOffset?: number;
+}
 
 // What each case moves at least: several times any L2 cache.
 const BYTES = 2 ** 28;
 
-/** @type {Offsets[]} */
-const UNALIGNED = [
+const UNALIGNED: Offsets[] = [
   { inputOffset: 1, outputOffset: 0 },
   { inputOffset: 0, outputOffset: 1 },
   { inputOffset: 1, outputOffset: 1 },
   { inputOffset: 3, outputOffset: 6 },
 ];
 
-/** @type {(family: string, details: (string | false | undefined)[], spec: Spec, offsets?: Offsets) => Case} */
-function named(family, details, spec, { inputOffset, outputOffset } = {}) {
+function named(
+  family: string,
+  details: (string | false | undefined)[],
+  spec: Spec,
+  { inputOffset, outputOffset }: Offsets = {},
+): Case {
   const words = [family, ...details, inputOffset && `in+${inputOffset}`, outputOffset && `out+${outputOffset}`];
   const name = words.filter(Boolean).join(' ').replaceAll('float8_', '').replaceAll('float', 'f');
   return { name, family, spec };
 }
 
-/**
- * The smallest odd count of items that moves `BYTES`.
- * @param {number} bytesPerItem
- */
-const oddCount = (bytesPerItem) => Math.ceil(BYTES / bytesPerItem) | 1;
+/** The smallest odd count of items that moves `BYTES`. */
+const oddCount = (bytesPerItem: number) => Math.ceil(BYTES / bytesPerItem) | 1;
 
-/**
- * float32 and one 16-bit dtype. The two take turns by pairs, so that each meets odd and even sizes.
- * @type {(index: number) => DType[]}
- */
-const dtypesFor = (index) => ['float32', index & 2 ? 'bfloat16' : 'float16'];
+/** float32 and one 16-bit dtype. The two take turns by pairs, so that each meets odd and even sizes. */
+const dtypesFor = (index: number): DType[] => ['float32', index & 2 ? 'bfloat16' : 'float16'];
 
 const CLASSES = [
   ...[2, 3, 4, 7, 10, 19, 32, 33, 64, 65, 80, 91, 128, 129, 256, 365, 512, 1001, 1024, 1203, 2048, 4095, 4096, 8193],
   ...[16384, 21843, 32000, 32769, 50304, 65537, 128256, 131073, 262143, 262144],
 ];
 
-/** @type {(kind: Loss, classes: number, dtype: DType, extra?: Offsets & { gamma?: number }) => Case} */
-function focal(kind, classes, dtype, extra = {}) {
+function focal(kind: Loss, classes: number, dtype: DType, extra: Offsets & { gamma?: number } = {}): Case {
   const shape = [oddCount(2 * classes * bytesPerElement(dtype)), classes];
   const details = [dtype, shape.join('x'), extra.gamma !== undefined && `gamma ${extra.gamma}`];
   return named(kind, details, { op: 'focal', kind, shape, dtype, labels: 'int32', ...extra }, extra);
 }
 
-/** @type {(kind: Loss, usualClasses: number[]) => Case[]} */
-const focalCases = (kind, usualClasses) => [
+const focalCases = (kind: Loss, usualClasses: number[]): Case[] => [
   ...CLASSES.flatMap((classes, i) => dtypesFor(i).map((dtype) => focal(kind, classes, dtype))),
   ...usualClasses.flatMap((classes) => [
     ...dtypesFor(0).flatMap((dtype) => [0, 1.5].map((gamma) => focal(kind, classes, dtype, { gamma }))),
@@ -79,8 +81,7 @@ const FEATURE_MAPS = [
   [4095, 1, 1],
 ];
 
-/** @type {(map: number[], dtype: DType, channelsLast: boolean, offsets?: Offsets) => Case} */
-function batchNorm(map, dtype, channelsLast, offsets) {
+function batchNorm(map: number[], dtype: DType, channelsLast: boolean, offsets?: Offsets): Case {
   // Counted by its four tensors rather than its eight passes, or the second reads would all come from L2.
   const shape = [oddCount(4 * sizeOf(map) * bytesPerElement(dtype)), ...map];
   const family = `batch norm ${channelsLast ? 'NHWC' : 'NCHW'}`;
@@ -95,11 +96,9 @@ const batchNormCases = [false, true].flatMap((channelsLast) => [
   ...dtypesFor(0).map((dtype) => batchNorm([256, 56, 56], dtype, channelsLast, { inputOffset: 1 })),
 ]);
 
-/** @type {(size: number, mixed: boolean, offsets?: Offsets) => Case} */
-function adam(size, mixed, offsets) {
+function adam(size: number, mixed: boolean, offsets?: Offsets): Case {
   const sizes = Array.from({ length: Math.ceil(BYTES / (28 * size)) }, () => size);
-  /** @type {Spec} */
-  const spec = { op: 'adam', sizes, mixed, skipNonFinite: mixed, ...offsets };
+  const spec: Spec = { op: 'adam', sizes, mixed, skipNonFinite: mixed, ...offsets };
   return named(mixed ? 'mixed step' : 'AdamW', [`${sizes.length} of ${size}`], spec, offsets);
 }
 
@@ -108,18 +107,14 @@ const adamCases = [false, true].flatMap((mixed) => [
   ...UNALIGNED.map((offsets) => adam(1000003, mixed, offsets)),
 ]);
 
-/**
- * `item` is the source's shape without its first extent.
- * @type {(item: number[], from: DType, to: DType, permute?: number[], offsets?: Offsets) => Case}
- */
-function copy(item, from, to, permute, offsets) {
+/** `item` is the source's shape without its first extent. */
+function copy(item: number[], from: DType, to: DType, permute?: number[], offsets?: Offsets): Case {
   const shape = [oddCount(sizeOf(item) * (bytesPerElement(from) + bytesPerElement(to))), ...item];
   const details = [from === to ? from : `${from} to ${to}`, shape.join('x'), permute && `as ${permute.join('')}`];
   return named(permute ? 'transpose' : 'cast', details, { op: 'copy', shape, from, to, permute, ...offsets }, offsets);
 }
 
-/** @type {[DType, DType][]} */
-const CASTS = [
+const CASTS: [DType, DType][] = [
   ['float32', 'float16'],
   ['float16', 'float32'],
   ['float32', 'float8_e5m2'],

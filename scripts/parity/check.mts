@@ -10,14 +10,10 @@ import { computeCases, dtypeSamples } from './cases.mjs';
 
 const COMPARE = fileURLToPath(new URL('compare.py', import.meta.url));
 
-/** @param {ws.Tensor} tensor */
-const contentsOf = async (tensor) => [tensor.dtype, tensor.shape, await tensor.read()];
+const contentsOf = async (tensor: ws.Tensor) => [tensor.dtype, tensor.shape, await tensor.read()];
 
-/**
- * The names of the tensors in `expected` that the file lacks or holds differently.
- * @type {(path: string, expected: ws.StateDict) => Promise<string[]>}
- */
-async function misread(path, expected) {
+/** The names of the tensors in `expected` that the file lacks or holds differently. */
+async function misread(path: string, expected: ws.StateDict): Promise<string[]> {
   const { tensors } = await ws.load(path);
   const wrong = [];
   for (const [name, tensor] of Object.entries(expected)) {
@@ -27,14 +23,13 @@ async function misread(path, expected) {
   return wrong;
 }
 
-/** @type {(python: string, directory: string) => Promise<boolean>} */
-async function agrees(python, directory) {
+async function agrees(python: string, directory: string): Promise<boolean> {
   console.log(`warpstep on ${ws.defaultDevice()} (${ws.deviceName()})`);
   const [ours, theirs] = ['warpstep', 'pytorch'].map((name) => join(directory, `${name}.safetensors`));
   const samples = dtypeSamples();
   const cases = [samples, ...computeCases()];
   const entries = cases.flatMap(({ tensors }, i) =>
-    Object.entries(tensors).map(([key, value]) => [`${i}/${key}`, value]),
+    Object.entries(tensors).map(([key, value]) => [`${i}/${key}`, value] as const),
   );
   const described = cases.map(({ name, kind, settings }) => ({ name, kind, settings }));
   await ws.save(ours, Object.fromEntries(entries), { metadata: { cases: JSON.stringify(described) } });

@@ -1,13 +1,11 @@
 // Times hundreds of neighbouring shapes against their floors, and one row of each op at ten times its size.
 import { describeRun, parseCommand, requireGpu, runCommand, select, sizing, writeJson } from './harness/command.mjs';
 import { printTables, terabytesPerSecond } from './harness/format.mjs';
-import { bandwidthOf, FLOOR_COPY, measureCalled, messageOf } from './harness/measure.mjs';
+import { bandwidthOf, type Called, FLOOR_COPY, measureCalled, messageOf } from './harness/measure.mjs';
 import { PACES } from './harness/timing.mjs';
 import { CASES, GROWTH_CASES } from './sweep-cases.mjs';
-import { GROWTH, sweepTablesOf } from './sweep-results.mjs';
-import { enlarge } from './workloads/index.mjs';
-
-/** @typedef {import('./harness/measure.mjs').Called} Called */
+import { GROWTH, type SweepResults, sweepTablesOf } from './sweep-results.mjs';
+import { enlarge, type Spec } from './workloads/index.mjs';
 
 const USAGE = `Usage: node bench/sweep.mjs [PATTERN...] [options]
 Exits with 1 if a case throws or gives a wrong result. A slow case is only shown.
@@ -24,11 +22,9 @@ await runCommand(async () => {
   const pace = options.smoke ? PACES.smoke : PACES.brisk;
 
   const copyBandwidth = bandwidthOf(await measureCalled(sized(FLOOR_COPY), options.smoke ? pace : PACES.thorough));
-  /** @type {import('./sweep-results.mjs').SweepResults} */
-  const results = { run: describeRun(options.smoke), copyBandwidth, cases: [], growth: [], failures: [] };
-  /** @type {(name: string, spec: import('./workloads/index.mjs').Spec) => Promise<Called | undefined>} */
-  const attempt = (name, spec) =>
-    measureCalled(spec, pace).catch((error) => void results.failures.push(`${name}: ${messageOf(error)}`));
+  const results: SweepResults = { run: describeRun(options.smoke), copyBandwidth, cases: [], growth: [], failures: [] };
+  const attempt = (name: string, spec: Spec): Promise<Called | undefined> =>
+    measureCalled(spec, pace).catch((error: unknown) => void results.failures.push(`${name}: ${messageOf(error)}`));
 
   for (const { name, family, spec } of CASES.filter((one) => chosen.has(one))) {
     const figures = await attempt(name, sized(spec));

@@ -1,26 +1,21 @@
 // What the benchmark commands share: options, the description of the machine, and how they end.
 import { mkdirSync, writeFileSync } from 'node:fs';
 import { dirname } from 'node:path';
-import { parseArgs } from 'node:util';
+import { parseArgs, type ParseArgsConfig } from 'node:util';
 import * as ws from 'warpstep';
 import { shrink } from '../workloads/index.mjs';
 import { messageOf } from './measure.mjs';
 
-const COMMON_OPTIONS = /** @type {const} */ ({
+const COMMON_OPTIONS = {
   json: { type: 'string' },
   smoke: { type: 'boolean', default: false },
-});
+} as const;
 
 const COMMON_USAGE = `  --json FILE    also write the figures to FILE
   --smoke        tiny shapes on any device: shows that it runs, not how fast`;
 
-/**
- * Reads the command line, with the common options added to `options`. On --help it prints `usage` and exits.
- * @template {NonNullable<import('node:util').ParseArgsConfig['options']>} T
- * @param {string} usage
- * @param {T} options
- */
-export function parseCommand(usage, options) {
+/** Reads the command line, with the common options added to `options`. On --help it prints `usage` and exits. */
+export function parseCommand<T extends NonNullable<ParseArgsConfig['options']>>(usage: string, options: T) {
   if (process.argv.includes('--help')) {
     console.log(`${usage}\n${COMMON_USAGE}`);
     process.exit(0);
@@ -28,45 +23,33 @@ export function parseCommand(usage, options) {
   return parseArgs({ allowPositionals: true, options: { ...COMMON_OPTIONS, ...options } });
 }
 
-/**
- * Those whose name matches any of the patterns; all of them if there are none.
- * @template {{ name: string }} T
- * @param {T[]} items
- * @param {string[]} patterns
- */
-export function select(items, patterns) {
+/** The items whose name matches any of the patterns; all of them if there are none. */
+export function select<T extends { name: string }>(items: T[], patterns: string[]) {
   const filter = new RegExp(patterns.join('|'), 'i');
   const chosen = items.filter(({ name }) => filter.test(name));
   if (chosen.length === 0) throw new Error(`no name matches ${String(filter)}; one of them is "${items[0].name}"`);
   return chosen;
 }
 
-/** @param {boolean} smoke */
-export function requireGpu(smoke) {
+export function requireGpu(smoke: boolean) {
   if (!smoke && ws.defaultDevice() === 'cpu')
     throw new Error('the benchmarks need a GPU; --smoke runs them at tiny sizes on the CPU');
 }
 
-/** @type {(smoke: boolean) => typeof shrink} */
-export const sizing = (smoke) => (smoke ? shrink : (spec) => spec);
+export const sizing = (smoke: boolean): typeof shrink => (smoke ? shrink : (spec) => spec);
 
-/** @param {boolean} smoke */
-export function describeRun(smoke) {
+export function describeRun(smoke: boolean) {
   return { card: ws.deviceName(), node: process.version, date: new Date().toISOString().slice(0, 10), smoke };
 }
 
-/** @type {(path: string | undefined, results: object) => void} */
-export function writeJson(path, results) {
+export function writeJson(path: string | undefined, results: object): void {
   if (path === undefined) return;
   mkdirSync(dirname(path), { recursive: true });
   writeFileSync(path, `${JSON.stringify(results, undefined, 2)}\n`);
 }
 
-/**
- * `main` resolves to the failures that it went on past. Any of them, or a throw, makes the exit status 1.
- * @param {() => Promise<string[]> | string[]} main
- */
-export async function runCommand(main) {
+/** `main` returns the failures that did not stop it. Any of them, or a throw, makes the exit status 1. */
+export async function runCommand(main: () => Promise<string[]> | string[]) {
   try {
     const failures = await main();
     for (const failure of failures.slice(0, 20)) console.error(`FAILED ${failure.slice(0, 240)}`);

@@ -1,25 +1,25 @@
 // Runs warpstep's side of each comparison. compare.py reads `settings` and the tensors by these names.
 import * as ws from 'warpstep';
 
-/** @typedef {{ name: string, kind: string, settings: object, tensors: ws.StateDict }} Case */
+export interface Case {
+  name: string;
+  kind: string;
+  settings: object;
+  tensors: ws.StateDict;
+}
 
-/** @type {ws.DType[]} */
-const FLOATS = ['float64', 'float32', 'float16', 'bfloat16'];
-/** @type {ws.DType[]} */
-const ALL_FLOATS = [...FLOATS, 'float8_e5m2'];
-/** @type {ws.DType[]} */
-const DTYPES = [...ALL_FLOATS, 'int64', 'int32', 'int16', 'int8', 'uint8', 'bool', 'complex64'];
+const FLOATS: ws.DType[] = ['float64', 'float32', 'float16', 'bfloat16'];
+const ALL_FLOATS: ws.DType[] = [...FLOATS, 'float8_e5m2'];
+const DTYPES: ws.DType[] = [...ALL_FLOATS, 'int64', 'int32', 'int16', 'int8', 'uint8', 'bool', 'complex64'];
 
-/** @type {(kind: string, settings: object, tensors: ws.StateDict) => Case} */
-const describe = (kind, settings, tensors) => ({
+const describe = (kind: string, settings: object, tensors: ws.StateDict): Case => ({
   name: `${kind} ${JSON.stringify(settings)}`,
   kind,
   settings,
   tensors,
 });
 
-/** @type {(kind: 'sigmoid' | 'softmax', dtype: ws.DType, shape: number[], options: ws.FocalOptions) => Case} */
-function focal(kind, dtype, shape, options) {
+function focal(kind: 'sigmoid' | 'softmax', dtype: ws.DType, shape: number[], options: ws.FocalOptions): Case {
   const [rows, classes] = shape;
   const logits = ws.randn(shape, { dtype, seed: 1, std: 3 });
   // The sigmoid loss has one more label: background.
@@ -29,21 +29,21 @@ function focal(kind, dtype, shape, options) {
   return describe(kind, { dtype, shape, ...options }, { logits, labels, ...withGrad(logits, labels, options) });
 }
 
-/** @type {[number[], ws.FocalOptions][]} */
-const FOCAL_SETTINGS = [
+const FOCAL_SETTINGS: [number[], ws.FocalOptions][] = [
   [[1001, 80], { gamma: 2, alpha: 0.25, reduction: 'sum' }],
   [[333, 19], { gamma: 1.5, alpha: 0.5, reduction: 'none' }],
   [[65, 1000], { gamma: 0, alpha: 0.75, reduction: 'mean' }],
   [[5, 50257], { gamma: 2, alpha: 0.25, reduction: 'mean' }],
 ];
 
-/** @typedef {{ shape: number[], channelsLast?: boolean, relu?: boolean }} BatchNormSettings */
+export interface BatchNormSettings {
+  shape: number[];
+  channelsLast?: boolean;
+  relu?: boolean;
+}
 
-/**
- * A training step, then an evaluation with the running statistics that it left.
- * @type {(dtype: ws.DType, settings: BatchNormSettings) => Case}
- */
-function batchNorm(dtype, settings) {
+/** A training step, then an evaluation with the running statistics that it left. */
+function batchNorm(dtype: ws.DType, settings: BatchNormSettings): Case {
   const { shape, channelsLast, relu } = settings;
   const [x, dy] = [1, 2].map((seed) => {
     const values = ws.add(ws.randn(shape, { dtype, seed, std: 2 }), 1);
@@ -62,8 +62,7 @@ function batchNorm(dtype, settings) {
   return describe('batch_norm', { dtype, ...settings }, { x, dy, ...results, ...layer.stateDict() });
 }
 
-/** @type {BatchNormSettings[]} */
-const BATCH_NORM_SETTINGS = [
+const BATCH_NORM_SETTINGS: BatchNormSettings[] = [
   { shape: [8, 16, 28, 28] },
   { shape: [5, 33, 7, 7], relu: true },
   { shape: [6, 64, 9, 9], channelsLast: true },
@@ -73,10 +72,8 @@ const BATCH_NORM_SETTINGS = [
 const ADAM_SIZES = [1, 1000, 4099];
 const ADAM_STEPS = 5;
 
-/** @type {(dtype: ws.DType, options: ws.OptimizerOptions & { lossScale: number }) => Case} */
-function adam(dtype, options) {
-  /** @type {ws.StateDict} */
-  const tensors = {};
+function adam(dtype: ws.DType, options: ws.OptimizerOptions & { lossScale: number }): Case {
+  const tensors: ws.StateDict = {};
   const parameters = ADAM_SIZES.map((size, i) => {
     tensors[`initial.${i}`] = ws.randn([size], { dtype, seed: i });
     return { value: tensors[`initial.${i}`].to(), grad: ws.empty([size], { dtype }) };
@@ -96,15 +93,13 @@ function adam(dtype, options) {
   return describe('adam', settings, { ...tensors, ...optimizer.stateDict() });
 }
 
-/** @type {(ws.OptimizerOptions & { lossScale: number })[]} */
-const ADAM_SETTINGS = [
+const ADAM_SETTINGS: (ws.OptimizerOptions & { lossScale: number })[] = [
   { variant: 'adamw', lr: 0.01, betas: [0.9, 0.999], eps: 1e-8, weightDecay: 0.1, lossScale: 1 },
   { variant: 'adamw', lr: 0.01, betas: [0.9, 0.95], eps: 1e-8, weightDecay: 0.1, lossScale: 1024, maxGradNorm: 1 },
   { variant: 'adam', lr: 0.003, betas: [0.8, 0.99], eps: 1e-6, weightDecay: 0.01, lossScale: 128, maxGradNorm: 1 },
 ];
 
-/** @type {(values: string, source: ws.Tensor, dtypes: ws.DType[]) => Case} */
-const cast = (values, source, dtypes) =>
+const cast = (values: string, source: ws.Tensor, dtypes: ws.DType[]): Case =>
   describe(
     'cast',
     { values, from: source.dtype },
@@ -123,8 +118,8 @@ function casts() {
   // Every sign and exponent, on and beside the ties of each narrower format.
   const endings = [0, 1, 0xfff, 0x1000, 0x1001, 0x3000, 0x7fff, 0x8000, 0x8001, 0xffff];
   const longPatterns = Uint32Array.from([...shortPatterns].flatMap((top) => endings.map((end) => top * 2 ** 16 + end)));
-  /** @type {(bits: Uint8Array | Uint16Array | Uint32Array, dtype: ws.DType) => ws.Tensor} */
-  const from = (bits, dtype) => ws.fromBytes(bits, { dtype, shape: [bits.length] });
+  const from = (bits: Uint8Array | Uint16Array | Uint32Array, dtype: ws.DType): ws.Tensor =>
+    ws.fromBytes(bits, { dtype, shape: [bits.length] });
   const inRange = ws.tensor(Float32Array.from({ length: 801 }, (_, i) => i / 8));
   return [
     cast('every bit pattern', from(Uint8Array.from(shortPatterns.subarray(0, 256)), 'float8_e5m2'), ALL_FLOATS),
@@ -142,14 +137,12 @@ export function dtypeSamples() {
     [3, 5, 112],
   ];
   const pairs = rows.flat().flatMap((value) => [value, 2 * value]);
-  const sample = (/** @type {ws.DType} */ dtype) =>
-    ws.tensor(dtype === 'complex64' ? pairs : rows, { dtype, shape: [2, 3] });
+  const sample = (dtype: ws.DType) => ws.tensor(dtype === 'complex64' ? pairs : rows, { dtype, shape: [2, 3] });
   return describe('safetensors', { rows }, Object.fromEntries(DTYPES.map((dtype) => [dtype, sample(dtype)])));
 }
 
-/** @returns {Case[]} */
-export function computeCases() {
-  const kinds = /** @type {const} */ (['sigmoid', 'softmax']);
+export function computeCases(): Case[] {
+  const kinds = ['sigmoid', 'softmax'] as const;
   return [
     ...FLOATS.flatMap((dtype) => [
       ...kinds.flatMap((kind) => FOCAL_SETTINGS.map(([shape, options]) => focal(kind, dtype, shape, options))),

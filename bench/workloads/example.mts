@@ -1,24 +1,41 @@
 // One float16 training step of the Fashion-MNIST example on random images, picking the batch's rows included.
 import * as ws from 'warpstep';
-import { CLASSES, PIXELS } from '../../examples/fashion-mnist/dataset.mjs';
-import { Network } from '../../examples/fashion-mnist/network.mjs';
 import { expectValues, roundingOf, withTensors } from './check.mjs';
 import { random, randomLabels } from './data.mjs';
 import { softmaxFocal } from './reference.mjs';
+import type { Workload } from './index.mjs';
 
-/** @typedef {{ op: 'example', shape: number[] }} ExampleSpec `shape` is [batch]. */
+/** `shape` is [batch]. */
+export interface ExampleSpec {
+  op: 'example';
+  shape: number[];
+}
 
+interface Network {
+  weights: ws.Parameter[];
+  bias: ws.Parameter;
+  norms: ws.SyncBatchNorm[];
+  parameters(): ws.Parameter[];
+  forward(images: ws.Tensor): { logits: ws.Tensor };
+  train(optimizer: ws.FusedAdam, images: ws.Tensor, labels: ws.Tensor): ws.Tensor;
+}
+
+const { Network } = (await import(new URL('../../examples/fashion-mnist/network.mjs', import.meta.url).href)) as {
+  Network: new (options: { dtype: ws.DType }) => Network;
+};
+const [PIXELS, CLASSES] = [784, 10];
 const STEPS_TO_LEARN = 20;
 
-/** @type {(spec: ExampleSpec) => import('./index.mjs').Workload} */
-export function example({ shape: [batch] }) {
+export function example({ shape: [batch] }: ExampleSpec): Workload {
   const network = new Network({ dtype: 'float16' });
   const optimizer = new ws.FusedAdam(network.parameters(), { lr: 1e-3, lossScale: 'dynamic' });
   const images = random([8 * batch, PIXELS], { dtype: 'float16', seed: 10 });
   const labels = randomLabels(8 * batch, CLASSES, 'uint8');
   const rows = ws.tensor(Int32Array.from({ length: batch }, (_, i) => 8 * i));
   const step = () => network.train(optimizer, ws.indexSelect(images, rows), ws.indexSelect(labels, rows));
-  const run = () => ws.scope(() => void step());
+  const run = () => {
+    ws.scope(() => void step());
+  };
 
   const check = () =>
     withTensors(

@@ -1,11 +1,14 @@
 // Times queued work with stream events. bench/peer/timing.py times PyTorch the same way.
 import * as ws from 'warpstep';
 
-/** @typedef {{ warmUpMs: number, batchMs: number, batches: number }} Pace */
+export interface Pace {
+  warmUpMs: number;
+  batchMs: number;
+  batches: number;
+}
 
-/** @type {Record<'thorough' | 'brisk' | 'smoke', Pace>} */
-export const PACES = {
-  // A second, since a card at its power limit drops its clock for tenths of one: a shorter span sees only that, or none.
+export const PACES: Record<'thorough' | 'brisk' | 'smoke', Pace> = {
+  // One second in all. A card at its power limit throttles for tenths of a second, which would bias a shorter timing.
   thorough: { warmUpMs: 60, batchMs: 20, batches: 51 },
   brisk: { warmUpMs: 5, batchMs: 1, batches: 25 },
   smoke: { warmUpMs: 0, batchMs: 0, batches: 3 },
@@ -14,19 +17,14 @@ export const PACES = {
 // Few enough that the host never waits for room in the launch queue.
 const HOST_BATCH = 16;
 
-/** @type {(values: number[]) => number} */
-export const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1];
+export const median = (values: number[]): number => values.toSorted((a, b) => a - b)[values.length >> 1];
 
-/** @type {(run: () => void, calls: number) => void} */
-function repeat(run, calls) {
+function repeat(run: () => void, calls: number): void {
   for (let i = 0; i < calls; i++) run();
 }
 
-/**
- * The median microseconds per call. Batches follow one another with no wait, so the slower of host and device sets it.
- * @type {(run: () => void, calls: number, batches: number) => Promise<number>}
- */
-export async function timeBatches(run, calls, batches) {
+/** The median microseconds per call. Batches follow one another with no wait, so the slower of host and device sets it. */
+export async function timeBatches(run: () => void, calls: number, batches: number): Promise<number> {
   const stream = ws.currentStream();
   const marks = [stream.record()];
   for (let batch = 0; batch < batches; batch++) {
@@ -39,19 +37,15 @@ export async function timeBatches(run, calls, batches) {
   return (median(spans) * 1000) / calls;
 }
 
-/**
- * Warms up, then gives the median microseconds per call.
- * @type {(run: () => void, pace: Pace) => Promise<number>}
- */
-export async function timeCalls(run, { warmUpMs, batchMs, batches }) {
+/** Warms up, then gives the median microseconds per call. */
+export async function timeCalls(run: () => void, { warmUpMs, batchMs, batches }: Pace): Promise<number> {
   let estimate = await timeBatches(run, 1, 1);
   const deadline = performance.now() + warmUpMs;
   for (let calls = 2; performance.now() < deadline; calls *= 2) estimate = await timeBatches(run, calls, 1);
   return timeBatches(run, Math.max(1, Math.ceil((batchMs * 1000) / Math.max(estimate, 1))), batches);
 }
 
-/** @type {(run: () => void, pace: Pace) => Promise<number>} */
-export async function timeReplays(run, pace) {
+export async function timeReplays(run: () => void, pace: Pace): Promise<number> {
   const graph = ws.Graph.capture(run);
   try {
     return await timeCalls(graph.replay.bind(graph), pace);
@@ -60,11 +54,8 @@ export async function timeReplays(run, pace) {
   }
 }
 
-/**
- * The median microseconds that a call keeps JavaScript busy.
- * @type {(run: () => void, calledUs: number, pace: Pace) => Promise<number>}
- */
-export async function timeHost(run, calledUs, { batchMs, batches }) {
+/** The median microseconds that a call keeps JavaScript busy. */
+export async function timeHost(run: () => void, calledUs: number, { batchMs, batches }: Pace): Promise<number> {
   const calls = Math.min(HOST_BATCH, Math.max(1, Math.ceil((batchMs * 1000) / calledUs)));
   const spans = [];
   for (let batch = 0; batch < batches; batch++) {
