@@ -1,82 +1,88 @@
-import { native } from '../runtime/addon.js';
 import { expectOptions } from '../runtime/arguments.js';
-import { unexpected } from '../runtime/errors.js';
-import { addInto } from '../tensor/arithmetic.js';
-import { fill } from '../tensor/copy.js';
-import { atLeastAsWide, type DType, FLOATS, wideOf } from '../tensor/dtype.js';
-import { broadcast } from '../tensor/reshaping.js';
-import { expectWithinLimits, sizeOf } from '../tensor/shape.js';
+import { show, unexpected } from '../runtime/errors.js';
+import { atLeastAsWide, FLOATS } from '../tensor/dtype.js';
+import { transpose } from '../tensor/reshaping.js';
+import { broadcastShapes, expectWithinLimits, type Shape, sizeOf } from '../tensor/shape.js';
 import type { Tensor } from '../tensor/tensor.js';
-import { isPlain, slot, type View } from '../tensor/view.js';
-import { launch } from './gateway.js';
-import { type Launch, resultOf } from './launch.js';
-import { Operands } from './operands.js';
+import type { View } from '../tensor/view.js';
+import { defineOp, type Derivative, launch } from './gateway.js';
+import { asMatrices, MAX_EXTENT, multiply, multiplyAndSum } from './gemm.js';
 import { expectAccumulate } from './general/rows.js';
+import { resultOf } from './launch.js';
 
+const OP = 'matmul';
 const OPTIONS = ['out', 'bias', 'accumulate'];
-const MAX_EXTENT = 2 ** 31 - 1;
 
-/** A factor in the dtype that it is multiplied in. A transposed view stays where it lies. */
-function factor(call: Launch, view: View, wide: DType): View {
-  if (wideOf(view.dtype) !== wide) return call.copyOf(view, undefined, wide);
-  const transposed = view.shape.length === 2 && view.strides[0] === 1 && !isPlain(view);
-  return call.input(view, transposed ? [1, view.shape[0]] : undefined);
+export interface MatmulOptions {
+  /** Where the result goes. It may be an input, or of a wider dtype. */
+  out?: Tensor;
+  /** [N], of any float dtype. It is added to each row before the result is rounded. */
+  bias?: Tensor;
+  /**
+   * Adds the result to what `out` holds.
+   * @defaultValue false
+   */
+  accumulate?: boolean;
 }
 
-/**
- * a [..., K] times b [K, N], plus `bias` [N]. `accumulate` adds the result to `out`, which may be wider than the inputs.
- * On a GPU it uses cuBLAS.
- */
-export function matmul(a: Tensor, b: Tensor, options?: { out?: Tensor; bias?: Tensor; accumulate?: boolean }): Tensor {
-  const op = 'matmul';
-  const operands = new Operands(op);
+function resultShape(a: Shape, b: Shape): Shape {
+  const k = a[a.length - 1];
+  const n = b[b.length - 1];
+  if (b[b.length - 2] !== k) throw unexpected(OP, 'the shape of b', `[${b.length > 2 ? '..., ' : ''}${k}, N]`, b);
+  const shape = b.length === 2 ? a.slice() : batchShape(a, b).concat(a[a.length - 2], 1);
+  shape[shape.length - 1] = 1;
+  // A single b multiplies all of a's rows as one matrix.
+  const m = b.length === 2 ? sizeOf(shape) : a[a.length - 2];
+  if (Math.max(m, k, n) > MAX_EXTENT) throw unexpected(OP, 'M, K and N', `at most ${MAX_EXTENT}`, [m, k, n]);
+  shape[shape.length - 1] = n;
+  return expectWithinLimits(OP, "the result's shape", shape);
+}
+
+function batchShape(a: Shape, b: Shape): Shape {
+  const [ofA, ofB] = [a.slice(0, -2), b.slice(0, -2)];
+  const shape = broadcastShapes(ofA, ofB);
+  if (!shape) throw unexpected(OP, 'the leading dims of b', `ones that broadcast with ${show(ofA)}`, ofB);
+  return shape;
+}
+
+function derivative(a: View, b: View, bias: View | undefined): Derivative<Tensor> {
+  return (node, result) => {
+    const [aGrad, bGrad, biasGrad] = [a, b, bias].map((argument) => node.gradientOf(argument));
+    if (aGrad) node.save('b', b);
+    if (bGrad) node.save('a', a);
+    node.derive(result, (upstream) => {
+      launch({ op: OP, place: upstream.place }, (call) => {
+        const total = asMatrices(call, upstream.totalView());
+        aGrad?.writeView((out, accumulate) => {
+          multiplyAndSum(call, out, total, transpose(b), accumulate);
+        });
+        bGrad?.writeView((out, accumulate) => {
+          multiplyAndSum(call, out, transpose(a), total, accumulate);
+        });
+        biasGrad?.addView(total);
+      });
+    });
+  };
+}
+
+/** a [..., M, K] times b [..., K, N], whose leading dims broadcast, plus `bias` [N]. On a GPU it uses cuBLAS. */
+export const matmul = defineOp(OP, (operands, a: Tensor, b: Tensor, options?: MatmulOptions): Tensor => {
   const left = operands.tensor('a', a, FLOATS);
   operands.atLeastDims('a', left, 2, '[..., M, K]');
   const right = operands.tensor('b', b, [left.dtype]);
-  const last = left.shape.length - 1;
-  const extents = left.shape.slice();
-  extents[last] = 1;
-  const m = sizeOf(extents);
-  const k = left.shape[last];
-  const n = (extents[last] = right.shape[1]);
-  if (right.shape.length !== 2 || right.shape[0] !== k)
-    throw unexpected(op, 'the shape of b', `[${k}, N]`, right.shape);
-  if (Math.max(m, k, n) > MAX_EXTENT) throw unexpected(op, 'M, K and N', `at most ${MAX_EXTENT}`, [m, k, n]);
-  const chosen = expectOptions(op, options, OPTIONS);
-  const accumulate = expectAccumulate(op, chosen);
-  const shape = expectWithinLimits(op, "the result's shape", extents);
-  const bias = operands.optional('bias', chosen.bias, FLOATS, [n]);
+  const shape = resultShape(left.shape, right.shape);
+  const chosen = expectOptions(OP, options, OPTIONS);
+  const accumulate = expectAccumulate(OP, chosen);
+  const bias = chosen.bias === undefined ? undefined : operands.tensor('bias', chosen.bias, FLOATS, shape.slice(-1));
   const given =
     chosen.out === undefined ? undefined : operands.written('out', chosen.out, atLeastAsWide(left.dtype), shape);
-
-  return launch(operands, (call) => {
-    const result = given ?? call.allocate(shape, left.dtype);
-    if (result.size === 0) return resultOf(chosen.out, result);
-    const wide = wideOf(result.dtype);
-    const first = factor(call, left, wide);
-    const second = factor(call, right, wide);
-    const addend = call.input(bias);
-    const target = call.output(result, { preserve: accumulate });
-    // cuBLAS may round a product to 16 bits before it adds to it, so such sums are made here.
-    const product = (addend || accumulate) && target.dtype !== wide ? call.allocate(shape, wide) : target;
-    const inPlace = accumulate && product === target;
-    if (k > 0)
-      native.matmul(
-        call.stream,
-        m,
-        n,
-        k,
-        slot(first),
-        !isPlain(first),
-        slot(second),
-        !isPlain(second),
-        slot(product),
-        inPlace,
-      );
-    else if (!inPlace) fill(op, product, 0);
-    const addsOld = accumulate && !inPlace;
-    if (addend) addInto(op, addsOld ? product : target, product, broadcast(op, 'bias', addend, shape));
-    if (addsOld) addInto(op, target, product, target);
-    return resultOf(chosen.out, result);
-  });
-}
+  return launch(
+    operands,
+    (call) => {
+      const result = given ?? call.allocate(shape, left.dtype);
+      multiply(call, result, left, right, accumulate, bias);
+      return resultOf(chosen.out, result);
+    },
+    operands.tracked && derivative(left, right, bias),
+  );
+});

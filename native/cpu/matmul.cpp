@@ -72,13 +72,15 @@ void multiplyBlock(const Matmul& op, int64_t top, int64_t left) {
   using W = Wide<T>;
   const auto kernel = chooseTileKernel<W>();
   const int64_t rows = std::min(kBlockRows, op.m - top), columns = std::min(kBlockColumns, op.n - left);
-  const int64_t aRowStride = op.a.transposed ? 1 : op.k, aDepthStride = op.a.transposed ? op.m : 1;
-  const int64_t bColumnStride = op.b.transposed ? op.k : 1, bDepthStride = op.b.transposed ? 1 : op.n;
+  const int64_t aLeading = op.a.leadingFor(op.m, op.k), bLeading = op.b.leadingFor(op.k, op.n);
+  const int64_t aRowStride = op.a.transposed ? 1 : aLeading, aDepthStride = op.a.transposed ? aLeading : 1;
+  const int64_t bColumnStride = op.b.transposed ? bLeading : 1, bDepthStride = op.b.transposed ? 1 : bLeading;
 
   thread_local std::vector<W> workspace((kBlockRows + kBlockColumns) * kBlockDepth + kBlockRows * kBlockColumns);
   W *aPanels = workspace.data(), *bPanels = aPanels + kBlockRows * kBlockDepth,
     *sums = bPanels + kBlockColumns * kBlockDepth;
-  std::fill_n(sums, roundUp(rows, kTileRows) * kBlockColumns, W(0));
+  for (int64_t row = 0; row < roundUp(rows, kTileRows); ++row)
+    std::fill_n(sums + row * kBlockColumns, roundUp(columns, kTileColumns<W>), W(0));
 
   for (int64_t front = 0; front < op.k; front += kBlockDepth) {
     const int64_t depth = std::min(kBlockDepth, op.k - front);
@@ -96,8 +98,11 @@ void multiplyBlock(const Matmul& op, int64_t top, int64_t left) {
   dispatch(TypeList<T, W>{}, op.out.dtype, [&](auto tag) {
     using Out = WS_TYPE(tag);
     for (int64_t row = 0; row < rows; ++row) {
-      Out* to = op.out.as<Out>() + (top + row) * op.n + left;
-      const W* from = sums + row * kBlockColumns;
+      Out* to = op.out.as<Out>() + (top + row) * op.result().leadingFor(op.m, op.n) + left;
+      W* from = sums + row * kBlockColumns;
+      if (op.bias) {
+        for (int64_t i = 0; i < columns; ++i) from[i] += convert<W>(op.bias.as<Out>()[left + i]);
+      }
       for (int64_t i = 0; i < columns; ++i) to[i] = convert<Out>(op.accumulate ? from[i] + convert<W>(to[i]) : from[i]);
     }
   });
@@ -106,10 +111,15 @@ void multiplyBlock(const Matmul& op, int64_t top, int64_t left) {
 }  // namespace
 
 void Matmul::runOnCpu() const {
-  const int64_t across = divideUp(n, kBlockColumns);
+  const int64_t across = divideUp(n, kBlockColumns), blocks = divideUp(m, kBlockRows) * across;
+  const int64_t grain = grainFor(std::min(m, kBlockRows) * std::min(n, kBlockColumns) * k);
   dispatch(Floats{}, a.dtype, [&](auto tag) {
-    parallelFor(divideUp(m, kBlockRows) * across, 1, [&](int64_t block, int64_t) {
-      multiplyBlock<WS_TYPE(tag)>(*this, block / across * kBlockRows, block % across * kBlockColumns);
+    parallelFor(batches * blocks, grain, [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t block = task % blocks;
+        multiplyBlock<WS_TYPE(tag)>(part(task / blocks, 1), block / across * kBlockRows,
+                                    block % across * kBlockColumns);
+      }
     });
   });
 }

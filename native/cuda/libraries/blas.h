@@ -11,7 +11,8 @@ namespace warpstep::cuda {
 
 struct Blas {
   static constexpr int kCompute32F = 68, kCompute64F = 70;
-  enum OperationAttribute { kTransposeA = 3, kTransposeB = 4 };
+  enum OperationAttribute { kTransposeA = 3, kTransposeB = 4, kEpilogue = 7, kBiasPointer = 8 };
+  enum LayoutAttribute { kBatchCount = 5, kBatchStride = 6 };
   enum Preference {
     kMaxWorkspaceBytes = 1,
     kReductionSchemes = 3,
@@ -20,7 +21,7 @@ struct Blas {
     kAlignmentC,
     kAlignmentD
   };
-  static constexpr uint32_t kReduceInComputeType = 2;
+  static constexpr uint32_t kReduceInComputeType = 2, kAddBias = 4;
 
   struct Choice {
     uint64_t algorithm[8];
@@ -38,8 +39,8 @@ struct Blas {
   int (*createOperation)(void**, int computeType, cudaDataType scaleType);
   int (*createLayout)(void**, cudaDataType, uint64_t rows, uint64_t columns, int64_t stride);
   int (*createPreference)(void**);
-  Destroy *destroy, *destroyOperation, *destroyLayout, *destroyPreference;
-  SetAttribute *setOperation, *setPreference;
+  Destroy *destroyOperation, *destroyLayout, *destroyPreference;
+  SetAttribute *setOperation, *setLayout, *setPreference;
   int (*choose)(void* handle, void* operation, void* a, void* b, void* c, void* d, void* preference, int wanted,
                 Choice*, int* found);
   int (*multiply)(void* handle, void* operation, const void* alpha, const void* a, void* aLayout, const void* b,
@@ -76,11 +77,11 @@ struct Blas {
     library.bind(createOperation, "cublasLtMatmulDescCreate");
     library.bind(createLayout, "cublasLtMatrixLayoutCreate");
     library.bind(createPreference, "cublasLtMatmulPreferenceCreate");
-    library.bind(destroy, "cublasLtDestroy");
     library.bind(destroyOperation, "cublasLtMatmulDescDestroy");
     library.bind(destroyLayout, "cublasLtMatrixLayoutDestroy");
     library.bind(destroyPreference, "cublasLtMatmulPreferenceDestroy");
     library.bind(setOperation, "cublasLtMatmulDescSetAttribute");
+    library.bind(setLayout, "cublasLtMatrixLayoutSetAttribute");
     library.bind(setPreference, "cublasLtMatmulPreferenceSetAttribute");
     library.bind(choose, "cublasLtMatmulAlgoGetHeuristic");
     library.bind(multiply, "cublasLtMatmul");
