@@ -1,25 +1,14 @@
 // What the machine offers.
-#include <dlfcn.h>
-
 #include "binding/call.h"
+#include "cuda/libraries/search.h"
 
 namespace warpstep::binding {
-namespace {
-
-// Asks the driver itself, so that a build without CUDA can tell that it is wasting a GPU. 0 when there is none.
-int driverVersion() {
-  void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
-  const auto getVersion = driver ? reinterpret_cast<int (*)(int*)>(dlsym(driver, "cuDriverGetVersion")) : nullptr;
-  int version = 0;
-  return getVersion && getVersion(&version) == 0 ? version : 0;
-}
-
-}  // namespace
 
 WS_EXPORT(cudaInfo) {
   auto info = Napi::Object::New(call.env());
   auto gpus = Napi::Array::New(call.env());
-  const int driver = driverVersion();
+  // From the driver itself, so that a build without CUDA can tell that it is wasting a GPU.
+  const int driver = libraries::driverVersion();
   info["driverVersion"] = driver;
   info["runtimeVersion"] = 0;
   info["gpus"] = gpus;

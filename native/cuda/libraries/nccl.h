@@ -1,11 +1,11 @@
 // The part of NCCL's interface that collectives use, so that the build needs neither its header nor the library.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include <climits>
 
 #include "cuda/libraries/loader.h"
+
+struct CUstream_st;
 
 namespace warpstep::cuda {
 
@@ -28,7 +28,7 @@ struct Nccl {
     int trafficClass = kUnset;
   };
 
-  using Reduce = int(const void* send, void* receive, size_t count, int type, int op, void* communicator, cudaStream_t);
+  using Reduce = int(const void* send, void* receive, size_t count, int type, int op, void* communicator, CUstream_st*);
 
   int (*getVersion)(int*);
   int (*getUniqueId)(UniqueId*);
@@ -37,8 +37,8 @@ struct Nccl {
   int (*commInitRankConfig)(void**, int worldSize, UniqueId, int rank, Config*);
   int (*commGetAsyncError)(void*, int*);
   int (*commAbort)(void*);
-  int (*allGather)(const void* send, void* receive, size_t count, int type, void* communicator, cudaStream_t);
-  int (*broadcast)(const void* send, void* receive, size_t count, int type, int root, void* communicator, cudaStream_t);
+  int (*allGather)(const void* send, void* receive, size_t count, int type, void* communicator, CUstream_st*);
+  int (*broadcast)(const void* send, void* receive, size_t count, int type, int root, void* communicator, CUstream_st*);
   Reduce *allReduce, *reduceScatter;
 
   // The first call that succeeds decides which library the process uses.
@@ -46,11 +46,22 @@ struct Nccl {
     static const Nccl loaded(
         Library("NCCL, which groups of GPUs need,",
                 path.empty() ? Library::fromEnvironment("WARPSTEP_NCCL") : Library::Choice{"the ncclPath option", path},
-                {"libnccl.so.2"}, "Install NCCL 2.18 or newer (NVIDIA's libnccl2 package, or conda-forge's nccl)"));
+                {"libnccl.so.2"}, "Install NCCL 2.26 or newer (NVIDIA's libnccl2 package, or conda-forge's nccl)",
+                objectIfOld));
     return loaded;
   }
 
  private:
+  // Before 2.26, a non-blocking call keeps its job in the calling thread's storage, and ours come from several threads.
+  static std::string objectIfOld(const Library& library) {
+    int (*getVersion)(int*) = nullptr, version = 0;
+    library.bind(getVersion, "ncclGetVersion");
+    getVersion(&version);
+    if (version >= 22600) return "";
+    // Up to 2.8 the major version counted thousands.
+    return "it is version 2." + std::to_string(version % (version < 10000 ? 1000 : 10000) / 100) + ", which is too old";
+  }
+
   explicit Nccl(const Library& library) {
     library.bind(getVersion, "ncclGetVersion");
     library.bind(getUniqueId, "ncclGetUniqueId");
