@@ -13,9 +13,16 @@ export type NormalizerArguments = [
   statistics: Slot,
 ];
 
+/** The residual is added before the ReLU, which the mask records. */
+type ResidualArguments = [residual?: Slot, mask?: Slot];
+/** With `first`, dy is written: as `first` plus `second`, where the mask passes it. */
+type MergeArguments = [first?: Slot, second?: Slot, mask?: Slot];
+
 export interface BatchNormCalls {
   // Batch norm. The tables are laid out in native/math/batch_norm.h.
-  batchNormForwardAlone(...all: [...ChannelArguments, x: Slot, out: Slot, relu: boolean, ...NormalizerArguments]): void;
+  batchNormForwardAlone(
+    ...all: [...ChannelArguments, x: Slot, out: Slot, relu: boolean, ...NormalizerArguments, ...ResidualArguments]
+  ): void;
   batchNormBackwardAlone(
     ...all: [
       ...ChannelArguments,
@@ -28,6 +35,7 @@ export interface BatchNormCalls {
       weightGrad: OptionalSlot,
       biasGrad: OptionalSlot,
       accumulate: boolean,
+      ...MergeArguments,
     ]
   ): void;
   batchNormMoments(...all: [...ChannelArguments, x: Slot, moments: Slot]): void;
@@ -66,6 +74,8 @@ export interface BatchNormCalls {
       relu: boolean,
       out: Slot,
       batches: OptionalSlot,
+      cumulative?: boolean,
+      ...ResidualArguments,
     ]
   ): void;
   batchNormGradientSums(
@@ -79,6 +89,7 @@ export interface BatchNormCalls {
       accumulate: boolean,
       statistics?: Slot,
       corrections?: Slot,
+      ...MergeArguments,
     ]
   ): void;
   batchNormInputGradient(

@@ -1,12 +1,10 @@
-import type { NormalizerArguments } from '../../binding/batch-norm.js';
+import type { Parameter } from '../autograd/parameter.js';
+import { shareAll, type StateDict, StateReader, VERSION_KEY } from '../checkpoint/state-dict.js';
 import type { Communicator } from '../distributed/communicator.js';
 import { type GroupOption, resolveGroup } from '../distributed/process-group.js';
-import type { Parameter } from '../autograd/parameter.js';
-import { ChannelLayout, CHANNELS, CORRECTION_ROWS, MOMENT_ROWS, STATISTICS_ROWS } from '../ops/batch-norm/channels.js';
+import { ChannelLayout, CHANNELS, STATISTICS_ROWS } from '../ops/batch-norm/channels.js';
 import { launch } from '../ops/gateway.js';
-import { type Launch } from '../ops/launch.js';
 import { Operands } from '../ops/operands.js';
-import { native } from '../runtime/addon.js';
 import {
   expectBoolean,
   expectChoice,
@@ -18,50 +16,64 @@ import {
 } from '../runtime/arguments.js';
 import { refuseInCapture } from '../runtime/capture.js';
 import { type Device, type Place, placeOf } from '../runtime/device.js';
-import { disposed, unexpected } from '../runtime/errors.js';
+import { disposed, invalid, unexpected } from '../runtime/errors.js';
 import { Resources } from '../runtime/owned.js';
 import { collecting } from '../runtime/scope.js';
-import { copy } from '../tensor/copy.js';
+import { expectAtMost, strictClass } from '../runtime/strict.js';
+import { copy, expectWritable } from '../tensor/copy.js';
 import { full } from '../tensor/create.js';
 import { type DType, WIDE_FLOATS } from '../tensor/dtype.js';
+import type { Storage } from '../tensor/storage.js';
 import { Tensor } from '../tensor/tensor.js';
-import { optionalSlot, slot, type View } from '../tensor/view.js';
-import { shareAll, type StateDict, StateReader, VERSION_KEY } from '../checkpoint/state-dict.js';
+import { VersionStamp } from '../tensor/versions.js';
+import type { View } from '../tensor/view.js';
+import { deriveBatchNorm } from './batch-norm-gradient.js';
+import { backwardPass, forwardPass, type Kept, type Mode } from './batch-norm-passes.js';
 
-/** What one forward call keeps for its backward: ordinary tensors that follow scopes. The input must not change in between. */
+/** What one forward call keeps for its backward: ordinary tensors that follow scopes. */
 export interface BatchNormSaved {
   readonly input: Tensor;
   readonly statistics: Tensor;
+  /** Only with a residual and a ReLU. */
+  readonly mask?: Tensor;
 }
 
 export interface SyncBatchNormOptions extends GroupOption {
-  /** 1e-5 */
+  /** Added to the variance. @defaultValue 1e-5 */
   eps?: number;
-  /** 0.1; null for a cumulative average */
+  /** A batch's share of the running statistics; `null` for a cumulative average. @defaultValue 0.1 */
   momentum?: number | null;
-  /** true */
+  /** Whether it has a weight and a bias. @defaultValue true */
   affine?: boolean;
   /** Fused into forward and backward. */
   activation?: 'relu';
-  /** Of parameters and statistics: 'float32' */
+  /** Of parameters and statistics. @defaultValue 'float32' */
   dtype?: 'float32' | 'float64';
   /** The group's device, or else the default one. */
   device?: Device;
 }
 
 const CUMULATIVE = -1;
-/** The statistics of forward calls in evaluation mode, whose backward needs no other rank. */
-const evaluated = new WeakSet<object>();
+const FORWARD_OPTIONS = ['residual'];
+const BACKWARD_OPTIONS = ['accumulate', 'residualGrad'];
+const SAVED_KEYS = ['input', 'statistics', 'mask'] as const;
+
+interface ForwardCall {
+  mode: Mode;
+  kept: Kept;
+  /** In the order of SAVED_KEYS. */
+  stamps: (VersionStamp | undefined)[];
+}
 
 /** Batch norm over the batches of all ranks joined, however uneven. On one rank it is ordinary batch norm. */
 export class SyncBatchNorm implements Disposable {
   /** In evaluation mode (false) it uses the running statistics and no communication. */
   training = true;
-  readonly weight: Parameter | undefined;
-  readonly bias: Parameter | undefined;
-  readonly runningMean: Tensor;
-  readonly runningVar: Tensor;
 
+  readonly #weight: Parameter | undefined;
+  readonly #bias: Parameter | undefined;
+  readonly #runningMean: Tensor;
+  readonly #runningVar: Tensor;
   readonly #channels: number;
   readonly #place: Place;
   readonly #eps: number;
@@ -70,9 +82,12 @@ export class SyncBatchNorm implements Disposable {
   readonly #communicator: Communicator | undefined;
   readonly #batches: Tensor;
   readonly #owned = new Resources();
+  /** By the storage of their statistics. */
+  readonly #forwardCalls = new WeakMap<Storage, ForwardCall>();
 
   constructor(channels: number, options?: SyncBatchNormOptions) {
     const op = 'SyncBatchNorm';
+    expectAtMost(op, 2, arguments);
     refuseInCapture(op, 'every replay would reset its state');
     const chosen = expectOptions(op, options, ['eps', 'momentum', 'affine', 'activation', 'dtype', 'device', 'group']);
     this.#channels = expectNumber(op, 'channels', channels, CHANNELS);
@@ -93,11 +108,35 @@ export class SyncBatchNorm implements Disposable {
       this.#owned.guard(() =>
         this.#owned.add(collecting(undefined, () => full(shape, value, { dtype: as, device: this.#place.name }))),
       );
-    this.weight = affine ? { value: state(1), grad: state(0) } : undefined;
-    this.bias = affine ? { value: state(0), grad: state(0) } : undefined;
-    this.runningMean = state(0);
-    this.runningVar = state(1);
+    this.#weight = affine ? { value: state(1), grad: state(0) } : undefined;
+    this.#bias = affine ? { value: state(0), grad: state(0) } : undefined;
+    this.#runningMean = state(0);
+    this.#runningVar = state(1);
     this.#batches = state(0, [], 'int64');
+  }
+
+  get weight(): Parameter | undefined {
+    return this.#weight;
+  }
+
+  get bias(): Parameter | undefined {
+    return this.#bias;
+  }
+
+  get eps(): number {
+    return this.#eps;
+  }
+
+  get momentum(): number | null {
+    return this.#momentum === CUMULATIVE ? null : this.#momentum;
+  }
+
+  get runningMean(): Tensor {
+    return this.#runningMean;
+  }
+
+  get runningVar(): Tensor {
+    return this.#runningVar;
   }
 
   /** Weight and bias, for an optimizer; none without `affine`. */
@@ -117,124 +156,107 @@ export class SyncBatchNorm implements Disposable {
     return layout;
   }
 
-  #table(operands: Operands, name: string, tensor: Tensor | undefined): View | undefined {
-    return tensor && operands.written(name, tensor, WIDE_FLOATS, [this.#channels]);
-  }
-
-  /** x is [N, C, ...]; the output keeps its memory layout (channels-last is a permuted view). */
-  forward(x: Tensor): { output: Tensor; saved: BatchNormSaved } {
-    const operands = this.#operands('SyncBatchNorm.forward');
+  /**
+   * activation(norm(x) + residual), in one pass. x is [N, C, ...], and the output keeps its memory layout (channels-last
+   * is a permuted view).
+   */
+  forward(x: Tensor, options?: { residual?: Tensor }): { output: Tensor; saved: BatchNormSaved } {
+    const op = 'SyncBatchNorm.forward';
+    const operands = this.#operands(op);
     const layout = this.#layout(operands, 'x', x);
-    const training = expectBoolean(operands.op, 'training', this.training);
-    const [weight, bias] = [
-      this.#table(operands, 'weight', this.weight?.value),
-      this.#table(operands, 'bias', this.bias?.value),
-    ];
-    const [mean, variance] = [
-      this.#table(operands, 'runningMean', this.runningMean),
-      this.#table(operands, 'runningVar', this.runningVar),
-    ];
-    const batches = training ? operands.tensor('the batch count', this.#batches) : undefined;
+    const { dtype, shape } = layout.view;
+    const residual = operands.optional(
+      'residual',
+      expectOptions(op, options, FORWARD_OPTIONS).residual,
+      [dtype],
+      shape,
+    );
+    const training = expectBoolean(op, 'training', this.training);
+    const table = [this.#channels];
+    const access = training ? 'updated' : 'tensor';
+    const layer = {
+      weight: this.#weight && operands.tensor('weight', this.#weight.value, WIDE_FLOATS, table),
+      bias: this.#bias && operands.tensor('bias', this.#bias.value, WIDE_FLOATS, table),
+      runningMean: operands[access]('runningMean', this.#runningMean),
+      runningVar: operands[access]('runningVar', this.#runningVar),
+      batches: training ? operands.updated('the batch count', this.#batches) : undefined,
+      eps: this.#eps,
+      momentum: this.#momentum,
+    };
+    const mode = { relu: this.#relu, residual: !!residual, communicator: training ? this.#communicator : undefined };
 
-    return launch(operands, (call) => {
-      const input = call.input(layout.view, layout.strides);
-      const output = call.allocate(input.shape, input.dtype, layout.strides);
-      const statistics = layout.table(call, STATISTICS_ROWS);
-      const gain = call.input(weight);
-      const shift = call.input(bias);
-      const normalizer = (): NormalizerArguments => [
-        optionalSlot(gain),
-        optionalSlot(shift),
-        optionalSlot(mean),
-        optionalSlot(variance),
-        optionalSlot(batches),
-        this.#eps,
-        this.#momentum,
-        slot(statistics),
-      ];
-      if (training && !this.#communicator) {
-        native.batchNormForwardAlone(...layout.on(call), slot(input), slot(output), this.#relu, ...normalizer());
-      } else {
-        if (training && this.#communicator) {
-          const gathered = this.#gatherMoments(call, this.#communicator, layout, input);
-          const { worldSize, failed } = this.#communicator;
-          native.batchNormTrainTogether(...layout.on(call), worldSize, slot(gathered), slot(failed), ...normalizer());
-        } else {
-          native.batchNormEvaluate(...layout.on(call), ...normalizer());
-          evaluated.add(statistics.storage);
-        }
-        native.batchNormOutput(
-          ...layout.on(call),
-          slot(input),
-          slot(statistics),
-          true,
-          this.#relu,
-          slot(output),
-          optionalSlot(batches),
-        );
-      }
-      return {
-        output: Tensor.sharing(output),
-        saved: { input: Tensor.sharing(input), statistics: Tensor.sharing(statistics) },
-      };
-    });
+    let kept: Kept;
+    return launch(
+      operands,
+      (call) => {
+        const { output, input, statistics, mask } = forwardPass(call, layout, residual, mode, layer);
+        kept = { input, statistics, mask };
+        const stamps = [input, statistics, mask].map((view) => view && new VersionStamp(view.storage));
+        this.#forwardCalls.set(statistics.storage, { mode, kept, stamps });
+        const saved = { input: Tensor.sharing(input), statistics: Tensor.sharing(statistics) };
+        return { output: Tensor.sharing(output), saved: mask ? { ...saved, mask: Tensor.sharing(mask) } : saved };
+      },
+      (node, { output }) => {
+        deriveBatchNorm(node, output, { x: layout.view, residual, weight: layer.weight, bias: layer.bias }, kept, mode);
+      },
+    );
   }
 
-  #gatherMoments(call: Launch, communicator: Communicator, layout: ChannelLayout, input: View): View {
-    const moments = call.allocate([MOMENT_ROWS, this.#channels], 'float64');
-    const gathered = call.allocate([communicator.worldSize, ...moments.shape], 'float64');
-    native.batchNormMoments(...layout.on(call), slot(input), slot(moments));
-    communicator.together(call.op, `of ${this.#channels} channels`, () => {
-      communicator.run(call.op, 'allGather', moments, gathered);
+  #forwardCallOf(operands: Operands, saved: BatchNormSaved): ForwardCall {
+    const { op } = operands;
+    const statistics = operands.tensor('saved.statistics', saved.statistics, WIDE_FLOATS, [
+      STATISTICS_ROWS,
+      this.#channels,
+    ]);
+    const forward = this.#forwardCalls.get(statistics.storage);
+    const foreign = () =>
+      invalid(op, "expected saved to be what one call of this layer's forward returned, got another");
+    if (!forward) throw foreign();
+    SAVED_KEYS.forEach((key, index) => {
+      const kept = forward.kept[key];
+      if (kept && Tensor.viewOf(op, `saved.${key}`, saved[key]) !== kept) throw foreign();
+      if (forward.stamps[index]?.isStale)
+        throw invalid(op, `expected saved.${key} to be unchanged since forward, got one that was written in place`);
     });
-    return gathered;
+    return forward;
   }
 
-  /** Returns the input's gradient and writes (or adds to) this rank's parameter gradients. Works after an evaluation forward too. */
-  backward(gradOutput: Tensor, saved: BatchNormSaved, options?: { accumulate?: boolean }): Tensor {
+  /**
+   * Returns the input's gradient, and writes (or with `accumulate` adds to) this rank's parameter gradients. A
+   * residual's gradient is written to `residualGrad`. It works after a forward call in evaluation mode too.
+   */
+  backward(
+    gradOutput: Tensor,
+    saved: BatchNormSaved,
+    options?: { accumulate?: boolean; residualGrad?: Tensor },
+  ): Tensor {
     const op = 'SyncBatchNorm.backward';
     const operands = this.#operands(op);
     const layout = this.#layout(operands, 'saved.input', expectObject(op, 'saved', saved).input);
-    const kept = operands.tensor(
-      'saved.statistics',
-      saved.statistics,
-      [layout.wide],
-      [STATISTICS_ROWS, this.#channels],
-    );
-    const upstream = operands.tensor('gradOutput', gradOutput, [layout.view.dtype], layout.view.shape);
-    const accumulate = expectBoolean(op, 'accumulate', expectOptions(op, options, ['accumulate']).accumulate, false);
-    const grads = [
-      this.#table(operands, 'weight.grad', this.weight?.grad),
-      this.#table(operands, 'bias.grad', this.bias?.grad),
-    ];
+    const { kept, mode } = this.#forwardCallOf(operands, saved);
+    const { dtype, shape } = layout.view;
+    const upstream = operands.tensor('gradOutput', gradOutput, [dtype], shape);
+    const chosen = expectOptions(op, options, BACKWARD_OPTIONS);
+    if (chosen.residualGrad !== undefined && !mode.residual)
+      throw invalid(op, 'expected no residualGrad after a forward call without a residual, got one');
+    const table = [this.#channels];
+    const wanted = {
+      input: true,
+      accumulate: expectBoolean(op, 'accumulate', chosen.accumulate, false),
+      weight: this.#weight && operands.written('weight.grad', this.#weight.grad, WIDE_FLOATS, table),
+      bias: this.#bias && operands.written('bias.grad', this.#bias.grad, WIDE_FLOATS, table),
+    };
+    const residualOut = operands.optionalWritten('residualGrad', chosen.residualGrad, [dtype], shape);
 
     return launch(operands, (call) => {
-      const [dy, x, statistics] = [
-        call.input(upstream, layout.strides),
-        call.input(layout.view, layout.strides),
-        call.input(kept),
-      ];
-      const [weightGrad, biasGrad] = grads.map((grad) => call.output(grad, { preserve: accumulate }));
-      const dx = call.allocate(x.shape, x.dtype, layout.strides);
-      const corrections = layout.table(call, CORRECTION_ROWS);
-      const communicator = evaluated.has(kept.storage) ? undefined : this.#communicator;
-      const inputs = () => [...layout.on(call), slot(dy), slot(x), this.#relu] as const;
-      const parameterGrads = () => [optionalSlot(weightGrad), optionalSlot(biasGrad), accumulate] as const;
-      if (communicator) {
-        communicator.together(op, `of ${this.#channels} channels in ${layout.wide}`, () => {
-          native.batchNormGradientSums(...inputs(), ...parameterGrads(), slot(statistics), slot(corrections));
-          communicator.run(op, 'allReduce', corrections, corrections);
-        });
-        native.batchNormInputGradient(...inputs(), slot(statistics), slot(corrections), slot(dx));
-      } else {
-        native.batchNormBackwardAlone(...inputs(), slot(statistics), slot(corrections), slot(dx), ...parameterGrads());
-      }
-      return Tensor.sharing(dx);
+      const { inputGrad, residualGrad } = backwardPass(call, layout, [upstream], kept, mode, wanted);
+      if (residualOut) copy(op, residualOut, residualGrad);
+      return Tensor.sharing(inputGrad as View);
     });
   }
 
   #state(op: string): [string, View][] {
-    const operands = this.#operands(op);
+    this.#operands(op);
     const tensors = {
       weight: this.weight?.value,
       bias: this.bias?.value,
@@ -242,7 +264,7 @@ export class SyncBatchNorm implements Disposable {
       running_var: this.runningVar,
       num_batches_tracked: this.#batches,
     };
-    return Object.entries(tensors).flatMap(([key, tensor]) => (tensor ? [[key, operands.written(key, tensor)]] : []));
+    return Object.entries(tensors).flatMap(([key, tensor]) => (tensor ? [[key, Tensor.viewOf(op, key, tensor)]] : []));
   }
 
   /** Views of the parameters and running statistics, under PyTorch's keys. */
@@ -252,14 +274,16 @@ export class SyncBatchNorm implements Disposable {
 
   loadStateDict(state: StateDict): void {
     const op = 'loadStateDict';
-    const own = this.#state(op);
     const reader = new StateReader(state);
+    // Many published weights lack the count, which then stays as it is.
+    const own = this.#state(op).filter(([key]) => key !== 'num_batches_tracked' || reader.has(key));
     // PyTorch's keys alone are version 1.
     if (reader.has(VERSION_KEY)) reader.takeVersion();
     const sources = own.map(([key, view]) =>
       reader.take(key, view.shape, view.dtype === 'int64' ? 'integer' : 'float'),
     );
     reader.expectNothingLeft();
+    for (const [key, view] of own) expectWritable(op, key, view);
     launch({ op, place: this.#place }, (call) => {
       // The state may be views of this layer's own tensors.
       const copies = sources.map((source) => call.copyOf(source));
@@ -276,3 +300,6 @@ export class SyncBatchNorm implements Disposable {
     this.dispose();
   }
 }
+
+const FIXED = 'it is an option of the constructor';
+strictClass(SyncBatchNorm, { sealed: { affine: FIXED, activation: FIXED } });

@@ -69,8 +69,10 @@ export class Launch extends Resources {
     return temporary as T;
   }
 
+  /** Copies staged outputs to where they belong. */
   finish(): void {
-    for (const [destination, temporary] of this.#staged) copy(this.op, destination, temporary);
+    if (this.#staged.length === 0) return;
+    for (const [destination, temporary] of this.#staged.splice(0)) copy(this.op, destination, temporary);
   }
 }
 

@@ -38,6 +38,22 @@ enum CorrectionRow { kOffset, kTilt, kCorrectionRows };
 // One rank's share of a channel, in float64. M2 is the sum of squared distances from the mean.
 enum MomentRow { kCount, kLocalMean, kM2, kMomentRows };
 
+// NaN passes, so that it shows in the loss.
+template <class W>
+WS_INLINE bool passesRelu(W y) {
+  return !(y <= 0);
+}
+
+template <class W>
+WS_INLINE W activate(W y, bool relu) {
+  return !relu | passesRelu(y) ? y : W(0);
+}
+
+// A ReLU mask has a byte for each 16 bytes of the tensor, in memory order, whose low bits are its elements'.
+constexpr int kBytesPerMaskByte = 16;
+template <class T>
+constexpr int kMaskBits = kBytesPerMaskByte / sizeof(T);
+
 template <class W>
 struct ChannelMap {
   W mean = 0, scale = 1, shift = 0;
@@ -54,12 +70,9 @@ struct ChannelMap {
     return (x - mean) * scale + shift;
 #endif
   }
-  WS_INLINE W forward(W x, bool relu) const {
-    const W y = affine(x);
-    return relu && y <= 0 ? W(0) : y;
-  }
+  WS_INLINE W forward(W x, bool relu) const { return activate(affine(x), relu); }
   // The gradient before the ReLU, whose mask is recomputed rather than stored.
-  WS_INLINE W gate(W dy, W x, bool relu) const { return relu && affine(x) <= 0 ? W(0) : dy; }
+  WS_INLINE W gate(W dy, W x, bool relu) const { return !relu | passesRelu(affine(x)) ? dy : W(0); }
 };
 
 template <class W>

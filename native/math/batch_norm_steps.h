@@ -1,6 +1,8 @@
 // The work that batch norm does once per channel, in float64. Some steps take the result of a pass over the data.
 #pragma once
 
+#include <cfloat>
+
 #include "math/batch_norm.h"
 
 namespace warpstep {
@@ -24,17 +26,27 @@ struct Normalizer {
     return deviation;
   }
 
-  WS_INLINE void track(const ChannelTable& running, int64_t channel, double value) const {
-    if (!running) return;
+  // Blends a batch into the running statistics, unless they could not hold it: one NaN would stay in them for good.
+  WS_INLINE void track(int64_t channel, double mean, double variance, bool hasVariance) const {
+    const auto fits = [](const ChannelTable& running, double value) {
+      return fabs(value) <= (running && running.dtype == DType::Float32 ? double(FLT_MAX) : DBL_MAX);
+    };
+    if (!fits(runningMean, mean) || !fits(runningVariance, variance)) return;
     const double rate = momentum >= 0 || !batches ? momentum : 1 / (double(*batches.as<int64_t>()) + 1);
-    running.set(channel, 0, (1 - rate) * running.get(channel) + rate * value);
+    const auto blend = [&](const ChannelTable& running, double value) {
+      // A checkpoint may bring statistics that are not finite, which then start again from this batch.
+      if (running && rate > 0)
+        running.set(channel, 0, (1 - rate) * finiteOr(running.get(channel), value) + rate * value);
+    };
+    blend(runningMean, mean);
+    if (hasVariance) blend(runningVariance, variance);
   }
 
   WS_INLINE void train(int64_t channel, Moments moments) const {
     const double inverseCount = moments.count > 0 ? 1 / moments.count : 0;
     publish(channel, moments.mean, moments.m2 * inverseCount, inverseCount);
-    if (moments.count > 0) track(runningMean, channel, moments.mean);
-    if (moments.count > 1) track(runningVariance, channel, moments.m2 / (moments.count - 1));
+    if (moments.count == 0 || !(runningMean || runningVariance)) return;
+    track(channel, moments.mean, moments.m2 / fmax(moments.count - 1, 1.0), moments.count > 1);
   }
 };
 
@@ -117,8 +129,7 @@ struct TrainOnGiven {
     const double centre = mean.get(channel), spread = variance.get(channel);
     deviation.set(channel, 0, layer.publish(channel, centre, spread, 0));
     if (count == 0) return;
-    layer.track(layer.runningMean, channel, centre);
-    layer.track(layer.runningVariance, channel, count > 1 ? spread * count / (count - 1) : spread);
+    layer.track(channel, centre, count > 1 ? spread * count / (count - 1) : spread, true);
   }
 };
 

@@ -79,7 +79,7 @@ for (const dtype of FLOAT_DTYPES) {
     }
   });
 
-  deviceTest(`${dtype}: an infinite value gives an infinite mean wherever it is`, (t, device) => {
+  deviceTest(`${dtype}: an infinite value stays out of the running statistics wherever it is`, (t, device) => {
     for (const shape of [
       [8, 2, 4],
       [2, 2, 2 ** 16],
@@ -87,7 +87,7 @@ for (const dtype of FLOAT_DTYPES) {
     ]) {
       for (const place of [0, 1]) {
         const sample = { shape, dtype, rest: 1, outlier: Infinity, place };
-        t.deepEqual(statisticsWithOutlier(device, sample), [Infinity, NaN], `[${shape}] at ${place}`);
+        t.deepEqual(statisticsWithOutlier(device, sample), [0, 1], `[${shape}] at ${place}`);
       }
     }
   });

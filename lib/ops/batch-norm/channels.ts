@@ -1,7 +1,7 @@
 // How batch norm's kernels see a tensor of [N, C, ...].
 import type { ChannelArguments } from '../../../binding/batch-norm.js';
 import { expectNumber, integersIn } from '../../runtime/arguments.js';
-import { type DType, FLOATS, wideOf } from '../../tensor/dtype.js';
+import { BYTES, type DType, FLOATS, wideOf } from '../../tensor/dtype.js';
 import type { Shape } from '../../tensor/shape.js';
 import { denseStrides, type View } from '../../tensor/view.js';
 import type { Launch } from '../launch.js';
@@ -36,6 +36,11 @@ export class ChannelLayout {
     operands.atLeastDims(name, view, 2, '[N, C, ...]');
     expectNumber(operands.op, `dim 1 of ${name}`, view.shape[1], CHANNELS);
     return new ChannelLayout(view);
+  }
+
+  /** A ReLU mask has a byte for each 16 of the tensor. */
+  get maskBytes(): number {
+    return Math.ceil((this.view.size * BYTES[this.view.dtype]) / 16);
   }
 
   /** How every batch norm function of the addon starts. */

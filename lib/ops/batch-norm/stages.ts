@@ -1,6 +1,7 @@
 // mmcv's five stages, for callers who run their own collectives between them.
 import { native } from '../../runtime/addon.js';
 import { COUNT, expectNumber, expectOptions, FRACTION, NON_NEGATIVE } from '../../runtime/arguments.js';
+import { strict } from '../../runtime/strict.js';
 import { type DType, WIDE_FLOATS } from '../../tensor/dtype.js';
 import type { Tensor } from '../../tensor/tensor.js';
 import { optionalSlot, slot, type View } from '../../tensor/view.js';
@@ -57,15 +58,19 @@ function average(stage: Stage, centre: View | undefined, options: { out?: Tensor
 }
 
 /** Stage 1: each channel's mean. Average it across ranks. */
-export function syncBnForwardMean(x: Tensor, options?: { out?: Tensor }): Tensor {
+export const syncBnForwardMean = strict(function syncBnForwardMean(x: Tensor, options?: { out?: Tensor }): Tensor {
   return average(new Stage('syncBnForwardMean', 'x', x), undefined, options);
-}
+});
 
 /** Stage 2: each channel's mean squared distance from `mean`. Average it across ranks. */
-export function syncBnForwardVar(x: Tensor, mean: Tensor, options?: { out?: Tensor }): Tensor {
+export const syncBnForwardVar = strict(function syncBnForwardVar(
+  x: Tensor,
+  mean: Tensor,
+  options?: { out?: Tensor },
+): Tensor {
   const stage = new Stage('syncBnForwardVar', 'x', x);
   return average(stage, stage.perChannel('mean', mean), options);
-}
+});
 
 export interface ForwardOutputOptions {
   mean: Tensor;
@@ -76,17 +81,17 @@ export interface ForwardOutputOptions {
   runningMean?: Tensor;
   /** Updated in place, unbiased for `groupSize` ranks of this size. */
   runningVar?: Tensor;
-  /** 1e-5 */
+  /** Added to the variance. @defaultValue 1e-5 */
   eps?: number;
-  /** 0.1 */
+  /** The batch's share of the running statistics. @defaultValue 0.1 */
   momentum?: number;
-  /** 1 */
+  /** The number of ranks. @defaultValue 1 */
   groupSize?: number;
   out?: { output?: Tensor; norm?: Tensor; std?: Tensor };
 }
 
 /** Stage 3: normalises x, and updates the running statistics. */
-export function syncBnForwardOutput(
+export const syncBnForwardOutput = strict(function syncBnForwardOutput(
   x: Tensor,
   options: ForwardOutputOptions,
 ): { output: Tensor; norm: Tensor; std: Tensor } {
@@ -147,10 +152,10 @@ export function syncBnForwardOutput(
     native.batchNormOutput(...layout.on(call), slot(input), slot(statistics), true, false, slot(output), undefined);
     return { output: resultOf(out.output, output), norm: resultOf(out.norm, norm), std: resultOf(out.std, std) };
   });
-}
+});
 
 /** Stage 4: the parameters' gradients. Average them across ranks. */
-export function syncBnBackwardParam(
+export const syncBnBackwardParam = strict(function syncBnBackwardParam(
   gradOutput: Tensor,
   norm: Tensor,
   options?: { out?: { weightGrad?: Tensor; biasGrad?: Tensor } },
@@ -170,10 +175,10 @@ export function syncBnBackwardParam(
     native.batchNormGradientSums(...layout.on(call), slot(dy), slot(x), false, slot(weightGrad), slot(biasGrad), false);
     return { weightGrad: resultOf(out.weightGrad, weightGrad), biasGrad: resultOf(out.biasGrad, biasGrad) };
   });
-}
+});
 
 /** Stage 5: the input's gradient. */
-export function syncBnBackwardData(
+export const syncBnBackwardData = strict(function syncBnBackwardData(
   gradOutput: Tensor,
   options: { weight?: Tensor; weightGrad: Tensor; biasGrad: Tensor; norm: Tensor; std: Tensor; out?: Tensor },
 ): Tensor {
@@ -211,4 +216,4 @@ export function syncBnBackwardData(
     );
     return resultOf(chosen.out, dx);
   });
-}
+});

@@ -26,6 +26,23 @@ struct Arguments {
   ChannelTable optionalTable() { return call.skipAbsent() ? ChannelTable{} : table(); }
   ChannelTable tableFor(Dense data, int rows) { return table(rows, only(wideOf(data.dtype))); }
   Dense batches() { return call.optionalDense(1, only(DType::Int64)); }
+  Dense optionalData(Dense like) { return call.optionalDense(shape.size(), only(like.dtype)); }
+  Dense optionalMask(Dense of) {
+    return call.optionalDense(divideUp(shape.size() * sizeOf(of.dtype), kBytesPerMaskByte), only(DType::UInt8));
+  }
+  GradientMerge merge(Dense dy, Dense x) {
+    const GradientMerge merge{optionalData(dy), optionalData(dy), optionalMask(dy)};
+    require(!merge || x.dtype == dy.dtype, "unsupported dtype");
+    return merge;
+  }
+  BatchNormOutput withResidual(BatchNormOutput op) {
+    op.residual = optionalData(op.x);
+    op.mask = optionalMask(op.x);
+    require(op.residual || !op.mask, "a mask goes with a residual");
+    require(!op.residual || (op.out.dtype == op.x.dtype && reinterpret_cast<uintptr_t>(op.out.data) % 16 == 0),
+            "a residual needs an aligned output of its dtype");
+    return op;
+  }
   Normalizer normalizer() {
     return {optionalTable(), optionalTable(), optionalTable(), optionalTable(),
             batches(),       call.number(),   call.number(),   table(kStatisticsRows)};
@@ -40,7 +57,8 @@ WS_EXPORT(batchNormForwardAlone) {
   const bool relu = call.flag();
   const Normalizer layer = in.normalizer();
   require(layer.statistics.dtype == wideOf(x.dtype), "unsupported dtype");
-  call.submit(BatchNormForwardAlone{{layer}, {in.shape, x, layer.statistics, true, relu, out, layer.batches}});
+  call.submit(BatchNormForwardAlone{
+      {layer}, in.withResidual({in.shape, x, layer.statistics, true, relu, out, layer.batches, layer.momentum < 0})});
 }
 
 WS_EXPORT(batchNormBackwardAlone) {
@@ -55,7 +73,7 @@ WS_EXPORT(batchNormBackwardAlone) {
                                         in.data(only(dy.dtype))};
   const StoreGradients step{gradient.statistics, in.optionalTable(), in.optionalTable(), gradient.corrections,
                             call.flag()};
-  call.submit(BatchNormBackwardAlone{step, gradient});
+  call.submit(BatchNormBackwardAlone{step, gradient, in.merge(dy, gradient.x)});
 }
 
 WS_EXPORT(batchNormMoments) {
@@ -100,8 +118,10 @@ WS_EXPORT(batchNormCorrectByGiven) {
 WS_EXPORT(batchNormOutput) {
   Arguments in(call);
   const Dense x = in.data();
-  call.submit(BatchNormOutput{in.shape, x, in.tableFor(x, kStatisticsRows), call.flag(), call.flag(), in.dataLike(x),
-                              in.batches()});
+  BatchNormOutput op{in.shape,       x,           in.tableFor(x, kStatisticsRows), call.flag(), call.flag(),
+                     in.dataLike(x), in.batches()};
+  op.cumulative = !call.skipAbsent() && call.flag();
+  call.submit(in.withResidual(op));
 }
 
 WS_EXPORT(batchNormGradientSums) {
@@ -114,6 +134,7 @@ WS_EXPORT(batchNormGradientSums) {
   if (!call.skipAbsent()) {
     op.step.statistics = in.tableFor(dy, kStatisticsRows);
     op.step.corrections = in.table(kCorrectionRows);
+    op.merge = in.merge(dy, op.x);
   }
   call.submit(op);
 }

@@ -37,6 +37,9 @@ struct BatchNormOutput {
   Dense out;
   // Counted here, after every channel has read it for the cumulative average.
   Dense batches;
+  bool cumulative = false;
+  // Optional, and only where `out` has the dtype of x. The residual is added before the ReLU, which the mask records.
+  Dense residual = {}, mask = {};
 
   template <class W>
   WS_INLINE ChannelMap<W> map(int64_t channel) const {
@@ -44,19 +47,33 @@ struct BatchNormOutput {
     return {statistics.at<W>(channel, kMean), statistics.at<W>(channel, kInverseDeviation), 0};
   }
   WS_INLINE void countBatch() const {
-    if (batches && statistics.get(0, kInverseCount) > 0) ++*batches.as<uint64_t>();
+    if (!batches || !(statistics.get(0, kInverseCount) > 0)) return;
+    // A cumulative average must start from a batch that it took in, or the initial values would stay part of it.
+    const bool starts = cumulative && *batches.as<uint64_t>() == 0;
+    for (int64_t channel = 0; starts && channel < shape.channels; ++channel) {
+      if (!(statistics.get(channel, kInverseDeviation) > 0)) return;
+    }
+    ++*batches.as<uint64_t>();
   }
 
   void runOnCpu() const;
   void runOnCuda(cuda::Stream& stream) const;
 };
 
-// Two reads. x has the dtype of dy, or the wide one.
+// An upstream gradient that has yet to be formed: `first`, plus `second` if given, where `mask` (if given) passes it.
+struct GradientMerge {
+  Dense first, second, mask;
+
+  WS_INLINE explicit operator bool() const { return bool(first); }
+};
+
+// Two reads. With a merge, dy is written instead of read. x has the dtype of dy, or the wide one.
 struct BatchNormGradientSums {
   ChannelShape shape;
   Dense dy, x;
   bool relu;
   StoreGradients step;
+  GradientMerge merge = {};
 
   template <class W>
   WS_INLINE ChannelMap<W> map(int64_t channel) const {
@@ -95,8 +112,9 @@ struct BatchNormForwardAlone {
 struct BatchNormBackwardAlone {
   StoreGradients step;
   BatchNormInputGradient gradient;
+  GradientMerge merge;
 
-  BatchNormGradientSums sums() const { return {gradient.shape, gradient.dy, gradient.x, gradient.relu, step}; }
+  BatchNormGradientSums sums() const { return {gradient.shape, gradient.dy, gradient.x, gradient.relu, step, merge}; }
   void runOnCpu() const {
     sums().runOnCpu();
     gradient.runOnCpu();

@@ -2,6 +2,7 @@
 // end is what L2 still holds.
 #include "core/ops/batch_norm.h"
 #include "cuda/batch_norm/columns.cuh"
+#include "cuda/batch_norm/residual.cuh"
 
 namespace warpstep::cuda {
 namespace {
@@ -23,7 +24,39 @@ struct Forward {
   WS_DEVICE W result(const ChannelMap<W>& map, const Pack<T>& x, int j) const {
     return map.forward(convert<W>(x[j]), op.relu);
   }
+  template <bool Aligned>
+  WS_DEVICE void store(W (&results)[N], int64_t first, int count) const {
+    Pack<Out, N>::of(results).template store<Aligned>(out() + first, count);
+  }
   WS_DEVICE void once() const { op.countBatch(); }
+};
+
+// The output is aligned, so each pack has a byte of the mask to itself.
+template <class T>
+struct ForwardWithResidual : Forward<T, T> {
+  using Base = Forward<T, T>;
+  using Base::N;
+  using Base::op;
+  using W = Wide<T>;
+
+  struct Packs {
+    Pack<T> x, residual;
+  };
+  bool inputsAligned() const { return Base::inputsAligned() && isAligned(op.residual.data); }
+  template <bool Aligned>
+  WS_DEVICE Packs load(int64_t first, int count) const {
+    return {Base::template load<Aligned>(first, count),
+            Pack<T>::template load<Aligned>(op.residual.template as<T>() + first, count)};
+  }
+  WS_DEVICE W result(const ChannelMap<W>& map, const Packs& packs, int j) const {
+    return map.affine(convert<W>(packs.x[j])) + convert<W>(packs.residual[j]);
+  }
+  template <bool Aligned>
+  WS_DEVICE void store(W (&results)[N], int64_t first, int count) const {
+    const uint8_t bits = activatePack(results, op.relu);
+    if (op.mask && count > 0) op.mask.template as<uint8_t>()[uint64_t(first) / N] = bits;
+    Base::template store<Aligned>(results, first, count);
+  }
 };
 
 template <class T, class X>
@@ -49,6 +82,10 @@ struct Backward {
   }
   WS_DEVICE W result(const ChannelBackward<W>& map, const Packs& packs, int j) const {
     return map.backward(convert<W>(packs.dy[j]), convert<W>(packs.x[j]), op.relu);
+  }
+  template <bool Aligned>
+  WS_DEVICE void store(W (&results)[N], int64_t first, int count) const {
+    Pack<T>::of(results).template store<Aligned>(out() + first, count);
   }
   WS_DEVICE void once() const {}
 };
@@ -86,7 +123,7 @@ __global__ void __launch_bounds__(kBlock)
       if (!Aligned && j == nextFrom[i]) own[i] = next[i];
       results[j] = pass.result(own[i], packs[i], j);
     }
-    Pack<typename Pass::Out, N>::of(results).template store<Aligned>(pass.out() + span.first, span.count);
+    pass.template store<Aligned>(results, span.first, span.count);
   }
 }
 
@@ -118,7 +155,7 @@ __global__ void __launch_bounds__(kBlock, 2) applyToColumns(Pass pass, ColumnMat
     typename Pass::W results[N];
 #pragma unroll
     for (int j = 0; j < N; ++j) results[j] = pass.result(own[j], packs, j);
-    Pack<typename Pass::Out, N>::of(results).template store<Aligned>(pass.out() + index, count);
+    pass.template store<Aligned>(results, index, count);
   };
   for (int64_t base = top + threadIdx.x / kWarp; base < bottom; base += kRowsAtOnce * kUnroll)
     strip.template visitRows<Aligned, kUnroll>(pass, base, kRowsAtOnce, write);
@@ -152,6 +189,10 @@ void apply(Stream& stream, const Pass& pass, const ChannelShape& shape) {
 namespace warpstep {
 
 void BatchNormOutput::runOnCuda(cuda::Stream& stream) const {
+  if (residual) {
+    return dispatch(Floats{}, x.dtype,
+                    [&](auto tag) { cuda::apply(stream, cuda::ForwardWithResidual<WS_TYPE(tag)>{{*this}}, shape); });
+  }
   dispatchWithWide(x.dtype, out.dtype, [&](auto in, auto result) {
     cuda::apply(stream, cuda::Forward<WS_TYPE(in), WS_TYPE(result)>{*this}, shape);
   });

@@ -107,7 +107,7 @@ void BatchNormForwardAlone::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
   // A cumulative average reads the count of batches in every block, so none may advance it. float64 takes two passes
   // to sum.
-  if (!Split::suits(output.shape) || step.layer.momentum < 0 || output.x.dtype == DType::Float64) {
+  if (!Split::suits(output.shape) || output.cumulative || output.residual || output.x.dtype == DType::Float64) {
     moments().runOnCuda(stream);
     return output.runOnCuda(stream);
   }
@@ -118,7 +118,7 @@ void BatchNormForwardAlone::runOnCuda(cuda::Stream& stream) const {
 
 void BatchNormBackwardAlone::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
-  if (!Split::suits(gradient.shape)) {
+  if (!Split::suits(gradient.shape) || merge) {
     sums().runOnCuda(stream);
     return gradient.runOnCuda(stream);
   }

@@ -41,9 +41,10 @@ __global__ void __launch_bounds__(kBlock) sumPlanes(Terms terms, ChannelShape sh
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
       seen += counts[i];
+      const auto values = terms.template prepare<Aligned>(packs[i], spanOf(base + i * kBlock).first, counts[i]);
 #pragma unroll
       for (int j = 0; j < N; ++j) {
-        if ((Aligned ? 0 : j) < counts[i]) terms.add(tally, basis, packs[i], j);
+        if ((Aligned ? 0 : j) < counts[i]) terms.add(tally, basis, values, j);
       }
     }
     Terms::recentre(tally, basis, seen);
@@ -73,10 +74,11 @@ __global__ void __launch_bounds__(kBlock, 2)
 #pragma unroll
   for (int j = 0; j < N; ++j)
     bases[j] = terms.basis(matrix.channelOf(column + j), j < present ? strip.indexIn(firstRow) + j : 0);
-  const auto add = [&](const auto& packs, int64_t, int count) {
+  const auto add = [&](const auto& packs, int64_t index, int count) {
+    const auto values = terms.template prepare<Aligned>(packs, index, count);
 #pragma unroll
     for (int j = 0; j < N; ++j) {
-      if ((Aligned ? 0 : j) < count) terms.add(tallies[j], bases[j], packs, j);
+      if ((Aligned ? 0 : j) < count) terms.add(tallies[j], bases[j], values, j);
     }
   };
   for (int seen = 0; firstRow + seen * rowStride < matrix.rows;) {
@@ -193,6 +195,13 @@ void BatchNormMoments::runOnCuda(cuda::Stream& stream) const {
 
 void BatchNormGradientSums::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
+  if (merge) {
+    return dispatch(Floats{}, dy.dtype, [&](auto tag) {
+      using T = WS_TYPE(tag);
+      const MergedGradientTerms<T> terms{{dy.as<T>(), x.as<T>(), step.statistics, relu}, merge};
+      finishChannelsWith(stream, sumChannels(stream, terms, shape), step);
+    });
+  }
   dispatchWithWide(dy.dtype, x.dtype, [&](auto gradient, auto input) {
     const GradientTerms<WS_TYPE(gradient), WS_TYPE(input)> terms{dy.as<WS_TYPE(gradient)>(), x.as<WS_TYPE(input)>(),
                                                                  step.statistics, relu};

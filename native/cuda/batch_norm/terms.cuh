@@ -1,8 +1,8 @@
 // What a thread adds up for each element: the moments going forward, and the gradient's sums going backward.
 #pragma once
 
-#include "cuda/kernel/pack.cuh"
-#include "math/batch_norm.h"
+#include "core/ops/batch_norm.h"
+#include "cuda/batch_norm/residual.cuh"
 #include "math/fast.h"
 
 namespace warpstep::cuda {
@@ -29,6 +29,10 @@ struct MomentTerms {
   template <bool Aligned>
   WS_DEVICE Pack<T> load(int64_t first, int count) const {
     return Pack<T>::template load<Aligned>(x + first, count);
+  }
+  template <bool Aligned>
+  WS_DEVICE Pack<T> prepare(const Pack<T>& loaded, int64_t, int) const {
+    return loaded;
   }
   WS_DEVICE Basis basis(int64_t, int64_t firstIndex) const { return finiteOr(convert<W>(x[firstIndex])); }
   WS_DEVICE static W pivotOf(Basis basis) { return basis; }
@@ -57,7 +61,7 @@ struct GradientTerms {
   using W = Wide<T>;
   using Basis = ChannelMap<W>;
   static constexpr int N = kPackLength<T>, kUnroll = sizeof(T) == sizeof(X) ? 4 : 2, kColumnDepth = 1;
-  const T* dy;
+  T* dy;
   const X* x;
   ChannelTable statistics;
   bool relu;
@@ -71,6 +75,10 @@ struct GradientTerms {
   WS_DEVICE Packs load(int64_t first, int count) const {
     return {Pack<T>::template load<Aligned>(dy + first, count), Pack<X, N>::template load<Aligned>(x + first, count)};
   }
+  template <bool Aligned>
+  WS_DEVICE Packs prepare(const Packs& loaded, int64_t, int) const {
+    return loaded;
+  }
   WS_DEVICE Basis basis(int64_t channel, int64_t) const {
     return statistics ? Basis::load(statistics, channel) : Basis{};
   }
@@ -83,6 +91,40 @@ struct GradientTerms {
   WS_DEVICE static void recentre(Tally<W>&, Basis&, W) {}
   WS_DEVICE double channelPivot(int64_t) const { return 0; }
   WS_DEVICE ChannelSums sums(Tally<W> tally, W, int64_t, double) const { return {tally.first, tally.second}; }
+};
+
+// Forms dy as it sums it, and stores it for the pass that follows.
+template <class T>
+struct MergedGradientTerms : GradientTerms<T, T> {
+  using Base = GradientTerms<T, T>;
+  using Base::N;
+  GradientMerge merge;
+
+  struct Loaded {
+    Pack<T> first, second, x;
+    // A misaligned pack's bits lie in two bytes.
+    uint8_t lowBits, highBits;
+  };
+  bool isAligned() const {
+    return Base::isAligned() && cuda::isAligned(merge.first.data) && cuda::isAligned(merge.second.data);
+  }
+  template <bool Aligned>
+  WS_DEVICE Loaded load(int64_t first, int count) const {
+    const auto maskAt = [&](uint64_t index) -> uint8_t {
+      return merge.mask && count > 0 ? merge.mask.as<uint8_t>()[index / N] : 0xff;
+    };
+    return {Pack<T>::template load<Aligned>(merge.first.as<T>() + first, count),
+            Pack<T>::template load<Aligned>(merge.second.as<T>() + first, merge.second ? count : 0),
+            Pack<T>::template load<Aligned>(this->x + first, count), maskAt(first),
+            Aligned ? uint8_t(0) : maskAt(first + count - 1)};
+  }
+  template <bool Aligned>
+  WS_DEVICE typename Base::Packs prepare(const Loaded& loaded, int64_t first, int count) const {
+    const unsigned both = (loaded.lowBits & ((1u << N) - 1)) | unsigned(loaded.highBits) << N;
+    const Pack<T> merged = mergePacks(loaded.first, loaded.second, Aligned ? both : both >> uint64_t(first) % N);
+    merged.template store<Aligned>(this->dy + first, count);
+    return {merged, loaded.x};
+  }
 };
 
 }  // namespace warpstep::cuda
