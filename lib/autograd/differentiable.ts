@@ -1,5 +1,5 @@
 import { callSynchronous, expectObject } from '../runtime/arguments.js';
-import { show, unexpected } from '../runtime/errors.js';
+import { invalid, show, unexpected } from '../runtime/errors.js';
 import type { Resource } from '../runtime/owned.js';
 import { collecting, scope } from '../runtime/scope.js';
 import { strict } from '../runtime/strict.js';
@@ -30,17 +30,37 @@ function runForward(forward: (...inputs: Tensor[]) => ForwardPass, inputs: Tenso
   return { output, backward, view: restride(view, view.shape, view.strides) };
 }
 
-function handOver(given: unknown, gradients: readonly (Gradient | undefined)[]): void {
-  if (!Array.isArray(given) || given.length !== gradients.length)
-    throw unexpected(OP, 'the result of backward', `an array of ${gradients.length}, one for each input`, given);
-  gradients.forEach((gradient, index) => {
-    if (!gradient) return;
-    const name = `the gradient of input ${index}, which needs one,`;
-    const view = Tensor.viewOf(OP, name, given[index]);
-    if (!sameShape(view.shape, gradient.shape) || !FLOATS.includes(view.dtype))
-      throw unexpected(OP, name, `floats of shape ${show(gradient.shape)}`, given[index]);
-    gradient.addView(view);
-  });
+function expectGradient(index: number, gradient: Gradient, given: unknown): View {
+  const name = `the gradient of input ${index}, which needs one,`;
+  const view = Tensor.viewOf(OP, name, given);
+  if (!sameShape(view.shape, gradient.shape) || !FLOATS.includes(view.dtype))
+    throw unexpected(OP, name, `floats of shape ${show(gradient.shape)}`, given);
+  return view;
+}
+
+function runBackward(backward: ForwardPass['backward'], gradOutput: Tensor, inputs: (Gradient | undefined)[]): void {
+  const upstream = Tensor.viewOf(OP, 'gradOutput', gradOutput).storage;
+  const { version } = upstream;
+  const made: Resource[] = [];
+  try {
+    const given: unknown = collecting(made, () => callSynchronous(BACKWARD, () => backward(gradOutput)));
+    // Other gradients may share its memory.
+    if (upstream.version !== version)
+      throw invalid(OP, 'expected backward to leave gradOutput unchanged, got one that wrote it; write to a copy');
+    if (!Array.isArray(given) || given.length !== inputs.length)
+      throw unexpected(OP, 'the result of backward', `an array of ${inputs.length}, one for each input`, given);
+    const held = inputs.map(
+      (gradient, index) => gradient && { gradient, tensor: Tensor.sharing(expectGradient(index, gradient, given[index])) },
+    );
+    for (const resource of made.splice(0)) resource.dispose();
+    for (const { gradient, tensor } of held.filter((input) => input !== undefined)) {
+      const view = Tensor.viewOf(OP, 'a gradient', tensor);
+      // Memory that the user still holds, such as a scratch buffer, may be written again before it is read.
+      gradient.add(view.storage.hasOneHolder || view.storage === upstream ? tensor : tensor.to());
+    }
+  } finally {
+    for (const resource of made) resource.dispose();
+  }
 }
 
 function record(node: Node, forward: (...inputs: Tensor[]) => ForwardPass, views: View[]): Tensor {
@@ -62,10 +82,7 @@ function record(node: Node, forward: (...inputs: Tensor[]) => ForwardPass, views
   node.save('output', view);
   const gradients = views.map((input) => node.gradientOf(input));
   node.derive(result, (upstream) => {
-    handOver(
-      callSynchronous(BACKWARD, () => backward(upstream.total())),
-      gradients,
-    );
+    runBackward(backward, upstream.total(), gradients);
   });
   return result;
 }
@@ -84,7 +101,8 @@ export const differentiable = strict(function differentiable<Inputs extends Tens
       const gradient = tape?.gradientOf(OP, name, view);
       return gradient ? [{ name, view, gradient }] : [];
     });
-    if (!tape || tracked.length === 0) return scope(() => detach(runForward(untyped, inputs).output));
+    if (!tape) return scope(() => Tensor.sharing(runForward(untyped, inputs).view));
+    if (tracked.length === 0) return scope(() => detach(runForward(untyped, inputs).output));
     let result!: Tensor;
     tape.record(new Node(OP, tracked), (node) => (result = record(node, untyped, views)));
     return result;

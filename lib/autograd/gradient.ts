@@ -3,9 +3,10 @@ import type { Place } from '../runtime/device.js';
 import { addInto, sumInto } from '../tensor/arithmetic.js';
 import { copy, fill, withTemporary } from '../tensor/copy.js';
 import { atLeastAsWide, type DType } from '../tensor/dtype.js';
-import { sameShape, type Shape } from '../tensor/shape.js';
+import { sameShape, type Shape, sizeOf } from '../tensor/shape.js';
 import { Tensor } from '../tensor/tensor.js';
 import { allocateView, denseStrides, isLaidOut, segment, type View } from '../tensor/view.js';
+import { joinSideStream } from './side-stream.js';
 
 export const OP = 'gradients';
 
@@ -57,7 +58,7 @@ export abstract class Gradient {
 
   /** Adds the gradient of a sum that the value is a term of, without a launch where the shapes are equal. */
   pass(upstream: PendingGradient): void {
-    if (upstream.seed !== undefined) this.addSeed(upstream.seed);
+    if (upstream.seed !== undefined && sizeOf(upstream.shape) === sizeOf(this.shape)) this.addSeed(upstream.seed);
     else if (!sameShape(upstream.shape, this.shape)) this.addView(upstream.totalView());
     else for (const term of upstream.terms()) this.addView(term);
   }
@@ -117,11 +118,13 @@ export class ParameterGradient extends Gradient {
   }
 
   protected addSameShape(contribution: View): void {
+    joinSideStream(this.grad);
     store(this.grad, contribution, this.started);
     this.started = true;
   }
 
   writeView(produce: Producer<View>): void {
+    joinSideStream(this.grad);
     if (!atLeastAsWide(this.dtype).includes(this.grad.dtype)) {
       this.writeApart(produce);
       return;

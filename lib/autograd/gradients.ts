@@ -19,7 +19,8 @@ import { type Scalar, Tensor } from '../tensor/tensor.js';
 import { repeatsElements, type View } from '../tensor/view.js';
 import { OP, type Seed } from './gradient.js';
 import { announceComplete } from './observers.js';
-import type { Parameter } from './parameter.js';
+import { expectLearnable, type Parameter } from './parameter.js';
+import { joinSideStream } from './side-stream.js';
 import { Tape } from './tape.js';
 
 export interface GradientsOptions {
@@ -47,10 +48,11 @@ function expectParameters(parameters: readonly Parameter[]): Map<View, View> {
   const positions: number[] = [];
   expectArray(OP, 'parameters', parameters).forEach((parameter, index) => {
     const name = `parameters[${index}]`;
-    const value = expectFloats(`${name}.value`, expectObject(OP, name, parameter).value);
+    const value = expectLearnable(OP, `${name}.value`, expectObject(OP, name, parameter).value);
     const grad = expectFloats(`${name}.grad`, parameter.grad);
-    if (!sameShape(grad.shape, value.shape) || grad.storage.place !== value.storage.place || repeatsElements(grad)) {
-      const wanted = `of shape ${show(value.shape)} on ${value.storage.place.name}, holding each element once`;
+    const isWritable = grad.flags === 0 && !repeatsElements(grad);
+    if (!isWritable || !sameShape(grad.shape, value.shape) || grad.storage.place !== value.storage.place) {
+      const wanted = `of shape ${show(value.shape)} on ${value.storage.place.name}, holding each element once and as it is`;
       throw unexpected(OP, `${name}.grad`, wanted, parameter.grad);
     }
     if (grads.get(value) === grad) return;
@@ -102,8 +104,7 @@ export const gradients = strict(function gradients<T extends Tensor | { loss: Te
   const grads = expectParameters(parameters);
   const chosen = expectOptions(OP, options, ['gradOutput', 'accumulate']);
   const accumulate = expectBoolean(OP, 'accumulate', chosen.accumulate, false);
-  const tape = new Tape(expectSeed(chosen.gradOutput));
-  for (const [value, grad] of grads) tape.addParameter(value, grad, accumulate);
+  const tape = new Tape(expectSeed(chosen.gradOutput), grads, accumulate);
   // The backward pass needs these even if `fn` disposes them.
   const held = [...grads.values(), ...(typeof tape.seed === 'number' ? [] : [tape.seed])].map(({ storage }) =>
     storage.hold(),
@@ -123,6 +124,7 @@ export const gradients = strict(function gradients<T extends Tensor | { loss: Te
   } finally {
     recording.active = undefined;
     running = false;
+    joinSideStream();
     tape.dispose();
     for (const storage of held) storage.dispose();
   }

@@ -1,8 +1,8 @@
 import { invalid } from '../runtime/errors.js';
 import { Resources } from '../runtime/owned.js';
 import { collecting } from '../runtime/scope.js';
+import type { Storage } from '../tensor/storage.js';
 import { Tensor } from '../tensor/tensor.js';
-import { VersionStamp } from '../tensor/versions.js';
 import type { View } from '../tensor/view.js';
 import { type Gradient, PendingGradient } from './gradient.js';
 
@@ -22,7 +22,7 @@ export class Node extends Resources {
   readonly claimed = new Set<View>();
   /** Set by `derive`. */
   step: { output: View; upstream: PendingGradient; backward: Backward } | undefined;
-  readonly #stamps: [name: string, stamp: VersionStamp][] = [];
+  readonly #saved: { name: string; storage: Storage; version: number }[] = [];
 
   constructor(
     readonly op: string,
@@ -41,7 +41,7 @@ export class Node extends Resources {
   /** Keeps a value for the backward pass, which fails if it has been written by then. */
   save(name: string, value: View | Tensor): Tensor {
     const view = value instanceof Tensor ? Tensor.viewOf(this.op, name, value) : value;
-    this.#stamps.push([name, new VersionStamp(view.storage)]);
+    this.#saved.push({ name, storage: view.storage, version: view.storage.version });
     return this.add(collecting(undefined, () => Tensor.sharing(view)));
   }
 
@@ -52,11 +52,11 @@ export class Node extends Resources {
   }
 
   expectUnchanged(): void {
-    const written = this.#stamps.find(([, stamp]) => stamp.isStale);
+    const written = this.#saved.find(({ storage, version }) => storage.version !== version);
     if (written) {
       throw invalid(
         this.op,
-        `expected ${written[0]} to be unchanged until the backward pass, got one that was written in place; write to a copy`,
+        `expected ${written.name} to be unchanged until the backward pass, got one that was written in place; write to a copy`,
       );
     }
   }

@@ -7,6 +7,7 @@ import { detachedViews, type Recorder, recording, type ViewArguments } from '../
 import type { Storage } from '../tensor/storage.js';
 import { Tensor } from '../tensor/tensor.js';
 import type { View } from '../tensor/view.js';
+import { ForwardStreams } from './forward-streams.js';
 import { type Gradient, ParameterGradient, type Seed } from './gradient.js';
 import { Node } from './node.js';
 import { VIEW_RULES, ViewGradient } from './views.js';
@@ -25,17 +26,26 @@ export class Tape implements Recorder {
   readonly #storages = new Map<Storage, View[]>();
   readonly #nodes: Node[] = [];
   #insideCustomOp = false;
+  readonly #streams = new ForwardStreams();
 
-  constructor(readonly seed: Seed) {}
+  constructor(
+    readonly seed: Seed,
+    /** Each parameter's value, and its `grad`. */
+    grads: ReadonlyMap<View, View>,
+    accumulate: boolean,
+  ) {
+    for (const [value, grad] of grads) this.#addParameter(value, grad, accumulate);
+  }
 
   static get active(): Tape | undefined {
     return recording.active as Tape | undefined;
   }
 
-  addParameter(value: View, grad: View, accumulate: boolean): void {
+  #addParameter(value: View, grad: View, accumulate: boolean): void {
     const gradient = new ParameterGradient(value, grad, accumulate);
     this.#parameters.push(gradient);
     this.#gradients.set(value, gradient);
+    this.#streams.noteHome(gradient.place);
     const neighbours = this.#storages.get(value.storage);
     if (neighbours) neighbours.push(value);
     else this.#storages.set(value.storage, [value]);
@@ -114,6 +124,7 @@ export class Tape implements Recorder {
       describe(node);
       const cut = node.step && node.inputs.find(({ view }) => !node.claimed.has(view));
       if (cut) throw noGradient(node.op, cut.name);
+      if (node.step) this.#streams.noteOp(node.op, node.step.upstream.place);
     });
     if (!node.step) {
       node.dispose();
@@ -155,6 +166,7 @@ export class Tape implements Recorder {
       parameter.finish();
       onComplete(parameter.grad);
     };
+    this.#streams.join();
     for (const { grad } of this.#parameters) grad.storage.noteWrite();
     loss?.addSeed(this.seed);
     for (const { node, completes } of plan) {
@@ -173,5 +185,6 @@ export class Tape implements Recorder {
 
   dispose(): void {
     for (const node of this.#nodes) node.dispose();
+    this.#streams.dispose();
   }
 }

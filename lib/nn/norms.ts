@@ -1,5 +1,4 @@
 import type { Parameter } from '../autograd/parameter.js';
-import { expectOptions } from '../runtime/arguments.js';
 import { expectAtMost, strictClass } from '../runtime/strict.js';
 import type { Tensor } from '../tensor/tensor.js';
 import { CONTENTS, Module, SETTINGS } from './module.js';
@@ -11,8 +10,8 @@ export class BatchNorm extends Module {
   declare readonly bias: Parameter | undefined;
   declare readonly runningMean: Tensor;
   declare readonly runningVar: Tensor;
-  declare momentum: number | null;
-  declare eps: number;
+  declare readonly momentum: number | null;
+  declare readonly eps: number;
   readonly #norm: SyncBatchNorm;
   readonly #settings: unknown[];
 
@@ -38,8 +37,7 @@ export class BatchNorm extends Module {
 
   /** activation(norm(x) + residual), in one pass. */
   forward(x: Tensor, options?: { residual?: Tensor }): Tensor {
-    expectOptions('BatchNorm.forward', options, []);
-    const { output, saved } = this.#norm.forward(x);
+    const { output, saved } = this.#norm.forward(x, options);
     for (const tensor of Object.values(saved) as Tensor[]) tensor.dispose();
     return output;
   }
