@@ -1,5 +1,7 @@
 // One float16 training step of the Fashion-MNIST example on random images, picking the batch's rows included.
 import * as ws from 'warpstep';
+import { CLASSES, PIXELS } from '../../examples/fashion-mnist/dataset.mjs';
+import { createNetwork, trainer } from '../../examples/fashion-mnist/network.mjs';
 import { expectValues, roundingOf, withTensors } from './check.mjs';
 import { random, randomLabels } from './data.mjs';
 import { softmaxFocal } from './reference.mjs';
@@ -11,28 +13,16 @@ export interface ExampleSpec {
   shape: number[];
 }
 
-interface Network {
-  weights: ws.Parameter[];
-  bias: ws.Parameter;
-  norms: ws.SyncBatchNorm[];
-  parameters(): ws.Parameter[];
-  forward(images: ws.Tensor): { logits: ws.Tensor };
-  train(optimizer: ws.FusedAdam, images: ws.Tensor, labels: ws.Tensor): ws.Tensor;
-}
-
-const { Network } = (await import(new URL('../../examples/fashion-mnist/network.mjs', import.meta.url).href)) as {
-  Network: new (options: { dtype: ws.DType }) => Network;
-};
-const [PIXELS, CLASSES] = [784, 10];
 const STEPS_TO_LEARN = 20;
 
 export function example({ shape: [batch] }: ExampleSpec): Workload {
-  const network = new Network({ dtype: 'float16' });
+  const network = createNetwork({ dtype: 'float16' });
   const optimizer = new ws.FusedAdam(network.parameters(), { lr: 1e-3, lossScale: 'dynamic' });
   const images = random([8 * batch, PIXELS], { dtype: 'float16', seed: 10 });
   const labels = randomLabels(8 * batch, CLASSES, 'uint8');
   const rows = ws.tensor(Int32Array.from({ length: batch }, (_, i) => 8 * i));
-  const step = () => network.train(optimizer, ws.indexSelect(images, rows), ws.indexSelect(labels, rows));
+  const train = trainer(network, optimizer);
+  const step = () => train(ws.indexSelect(images, rows), ws.indexSelect(labels, rows));
   const run = () => {
     ws.scope(() => void step());
   };
@@ -40,7 +30,7 @@ export function example({ shape: [batch] }: ExampleSpec): Workload {
   const check = () =>
     withTensors(
       () => {
-        const { logits } = network.forward(ws.indexSelect(images, rows));
+        const logits = network.forward(ws.indexSelect(images, rows));
         const first = step();
         for (let i = 0; i < STEPS_TO_LEARN; i++) run();
         return { logits, targets: ws.indexSelect(labels, rows), first, last: step() };
@@ -54,6 +44,5 @@ export function example({ shape: [batch] }: ExampleSpec): Workload {
       },
     );
 
-  const dense = [...network.weights, network.bias].flatMap(({ value, grad }) => [value, grad]);
-  return { run, check, warmUpCalls: 3000, held: [optimizer, ...network.norms, ...dense, images, labels, rows] };
+  return { run, check, warmUpCalls: 3000, held: [optimizer, network, images, labels, rows] };
 }

@@ -6,7 +6,7 @@ import { parseArgs } from 'node:util';
 import * as ws from 'warpstep';
 import { loadCheckpoint, saveCheckpoint } from './checkpoint.mjs';
 import { PIXELS, readDataset, shuffled } from './dataset.mjs';
-import { Network } from './network.mjs';
+import { createNetwork, predict, trainer } from './network.mjs';
 
 const BATCH = 128;
 const STEPS_BETWEEN_CHECKS = 20;
@@ -36,19 +36,18 @@ async function main() {
   const dtype = onGpu ? 'float16' : 'float32';
   log(`training on ${group.device} (${ws.deviceName()}) in ${dtype}, ${group.worldSize} rank(s)`);
 
-  const network = new Network({ dtype });
+  const network = createNetwork({ dtype });
   const optimizer = new ws.FusedAdam(network.parameters(), { lr: 1e-3, lossScale: onGpu ? 'dynamic' : 1 });
-  /** @param {Uint8Array} pixels */
-  const toImages = (pixels) => ws.scope(() => ws.mul(ws.tensor(pixels, { dtype }).reshape([-1, PIXELS]), 1 / 255));
+  const train = trainer(network, optimizer, BATCH / group.worldSize);
+  const toImages = (pixels: Uint8Array) =>
+    ws.scope(() => ws.mul(ws.tensor(pixels, { dtype }).reshape([-1, PIXELS]), 1 / 255));
   const images = toImages(training.images);
   const labels = ws.tensor(training.labels);
 
   // The whole step is recorded once. Each replay trains on this rank's share of whichever rows `batch` names.
   const batch = ws.zeros([BATCH], { dtype: 'int32' });
   const rows = batch.slice(0, group.rank, BATCH, group.worldSize);
-  const trainStep = ws.Graph.capture(() =>
-    network.train(optimizer, ws.indexSelect(images, rows), ws.indexSelect(labels, rows), BATCH / group.worldSize),
-  );
+  const trainStep = ws.Graph.capture(() => train(ws.indexSelect(images, rows), ws.indexSelect(labels, rows)));
 
   // Ranks must stop at the same step, so they share the news of a Ctrl-C.
   const interrupted = ws.zeros([], { dtype: 'int32' });
@@ -76,13 +75,13 @@ async function main() {
     }
   }
 
-  const predicted = await network.predict(toImages(validation.images)).read('int32');
+  const predicted = await predict(network, toImages(validation.images)).read('int32');
   const correct = predicted.filter((label, i) => label === validation.labels[i]).length;
   log(`validation accuracy ${(correct / predicted.length).toFixed(3)}`);
   return group.close();
 }
 
-await main().catch((/** @type {unknown} */ error) => {
+await main().catch((error: unknown) => {
   console.error(error instanceof Error ? error.message : error);
   process.exitCode = 1;
 });
