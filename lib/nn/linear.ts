@@ -5,7 +5,7 @@ import { COUNT, expectBoolean, expectNumber, expectOptions } from '../runtime/ar
 import { unexpected } from '../runtime/errors.js';
 import { scope } from '../runtime/scope.js';
 import { expectAtMost, strictClass } from '../runtime/strict.js';
-import { randn } from '../tensor/create.js';
+import { randn } from '../ops/random/index.js';
 import { Tensor } from '../tensor/tensor.js';
 import {
   defineParameters,

@@ -1,22 +1,18 @@
-import { randomBytes } from 'node:crypto';
 import { native } from '../runtime/addon.js';
-import { ANY_NUMBER, expectChoice, expectNumber, expectOptions, INTEGER, NON_NEGATIVE } from '../runtime/arguments.js';
-import { refuseInCapture, WOULD_FREEZE } from '../runtime/capture.js';
+import { ANY_NUMBER, expectChoice, expectNumber, expectOptions } from '../runtime/arguments.js';
 import { gpuPlace } from '../runtime/device.js';
 import { invalid, show, unexpected } from '../runtime/errors.js';
-import { streamFor } from '../runtime/stream.js';
+import { strict } from '../runtime/strict.js';
 import { fill } from './copy.js';
-import { BYTES, type DType, DTYPES, FLOATS } from './dtype.js';
+import { BYTES, type DType, DTYPES } from './dtype.js';
 import { asComplex, type HostData, hostValues } from './host-data.js';
 import { upload } from './host-transfer.js';
 import { contiguousStrides, expectShape, type Shape, sizeOf } from './shape.js';
 import { Storage } from './storage.js';
 import { createTensor, Tensor, TENSOR_OPTIONS, type TensorOptions } from './tensor.js';
-import { makeView, slot, spanOf } from './view.js';
-import { strict } from '../runtime/strict.js';
+import { makeView, spanOf } from './view.js';
 
 const SHAPED_OPTIONS = [...TENSOR_OPTIONS, 'shape'];
-const RANDOM_OPTIONS = [...TENSOR_OPTIONS, 'seed', 'std'];
 
 /** Converts values. A typed array sets the default dtype; plain numbers default to float32. complex64 takes re/im pairs. */
 export const tensor = strict(function tensor(data: HostData, options?: TensorOptions & { shape?: Shape }): Tensor {
@@ -108,23 +104,4 @@ export const zeros = strict(function zeros(shape: Shape, options?: TensorOptions
 /** A tensor with `value` everywhere, float32 unless told. */
 export const full = strict(function full(shape: Shape, value: number, options?: TensorOptions): Tensor {
   return filled('full', shape, expectNumber('full', 'value', value, ANY_NUMBER), options);
-});
-
-/** Normal values. A seed gives the same values (to rounding) on every device and rank; without one, each call differs. */
-export const randn = strict(function randn(
-  shape: Shape,
-  options?: TensorOptions & { seed?: number; std?: number },
-): Tensor {
-  const op = 'randn';
-  const chosen = expectOptions(op, options, RANDOM_OPTIONS);
-  expectChoice(op, 'dtype', chosen.dtype, FLOATS, 'float32');
-  const std = expectNumber(op, 'std', chosen.std, NON_NEGATIVE, 1);
-  if (chosen.seed === undefined) refuseInCapture('randn without a seed', WOULD_FREEZE);
-  const seed =
-    chosen.seed === undefined
-      ? randomBytes(8).readBigUInt64LE()
-      : BigInt.asUintN(64, BigInt(expectNumber(op, 'seed', chosen.seed, INTEGER)));
-  return createTensor(op, expectShape(op, 'shape', shape), chosen, 'float32', undefined, (view) => {
-    native.randn(streamFor(op, view.storage.place), view.size, slot(view), seed, std);
-  });
 });

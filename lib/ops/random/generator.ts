@@ -1,0 +1,90 @@
+import { shareAll, type StateDict, StateReader } from '../../checkpoint/state-dict.js';
+import { expectNumber, expectOptions, INTEGER } from '../../runtime/arguments.js';
+import { outsideCapture } from '../../runtime/capture.js';
+import { type Device, type Place, placeOf } from '../../runtime/device.js';
+import { disposed, unexpected } from '../../runtime/errors.js';
+import { expectAtMost, strictClass } from '../../runtime/strict.js';
+import { copy, expectWritable, fill } from '../../tensor/copy.js';
+import { allocateView, segment, type View } from '../../tensor/view.js';
+import { launch } from '../gateway.js';
+
+/** The int64 fields of the addon's DrawKey. */
+export const STATE_KEYS = ['seed', 'position'];
+
+/**
+ * A seed and a position, from which `rand`, `randn` and `dropout` draw. Both live on the device, so each replay of a
+ * graph draws new numbers, and a resumed run draws the same ones.
+ */
+export class RandomGenerator implements Disposable {
+  #state: View | undefined;
+  readonly #place: Place;
+
+  constructor(seed: number, options?: { device?: Device });
+  constructor(...args: [seed: number, options?: { device?: Device }]) {
+    const op = 'RandomGenerator';
+    expectAtMost(op, 2, args);
+    const seed = expectNumber(op, 'seed', args[0], INTEGER);
+    this.#place = placeOf(op, expectOptions(op, args[1], ['device']).device);
+    // Captured, the fills would put it back to its start on every replay.
+    outsideCapture(() => {
+      const state = (this.#state = allocateView(op, this.#place, [STATE_KEYS.length], 'int64'));
+      fill(op, segment(state, 0, []), seed);
+      fill(op, segment(state, 1, []), 0);
+    });
+  }
+
+  /** @internal The state of a generator that `op` is about to draw from. */
+  static stateToAdvance(op: string, generator: unknown): View {
+    if (typeof generator !== 'object' || generator === null || !(#state in generator))
+      throw unexpected(op, 'generator', 'a RandomGenerator', generator);
+    if (!generator.#state) throw disposed(op, 'generator');
+    expectWritable(op, 'generator', generator.#state);
+    return generator.#state;
+  }
+
+  #fields(op: string): [string, View][] {
+    const state = this.#state;
+    if (!state) throw disposed(op, 'the generator');
+    return STATE_KEYS.map((key, index) => [key, segment(state, index, [])]);
+  }
+
+  get device(): Device {
+    return this.#place.name;
+  }
+
+  /** Views of its live `seed` and `position`, the number of draws so far. */
+  stateDict(): StateDict {
+    return shareAll(this.#fields('stateDict'));
+  }
+
+  /** Copies in place, so graphs that draw from it stay valid. The state may be of any device. */
+  loadStateDict(state: StateDict): void {
+    const op = 'loadStateDict';
+    const fields = this.#fields(op);
+    const reader = new StateReader(state);
+    const sources = fields.map(([key]) => reader.take(key, [], 'integer'));
+    reader.expectNothingLeft();
+    launch({ op, place: this.#place }, (call) => {
+      // The state may be views of this generator's own fields.
+      const copies = sources.map((source) => call.copyOf(source));
+      for (const [index, [key, field]] of fields.entries()) {
+        expectWritable(op, key, field);
+        copy(op, field, copies[index]);
+      }
+    });
+  }
+
+  dispose(): void {
+    this.#state?.storage.dispose();
+    this.#state = undefined;
+  }
+
+  [Symbol.dispose](): void {
+    this.dispose();
+  }
+}
+
+strictClass(RandomGenerator, {
+  internal: ['stateToAdvance'],
+  sealed: Object.fromEntries(STATE_KEYS.map((key) => [key, 'use loadStateDict'])),
+});
