@@ -59,12 +59,12 @@ const DIFFERENCE_STEP = 1e-5;
 export const DIFFERENCE_TOLERANCE = { rtol: 1e-7, atol: 1e-8 };
 
 /** Central differences of the async scalar function `lossAt` around `values`. */
-export async function finiteDifferences(values, lossAt) {
+export async function finiteDifferences(values, lossAt, step = DIFFERENCE_STEP) {
   const slopes = [];
   for (const [index, value] of values.entries()) {
-    const above = await lossAt(values.with(index, value + DIFFERENCE_STEP));
-    const below = await lossAt(values.with(index, value - DIFFERENCE_STEP));
-    slopes.push((above - below) / (2 * DIFFERENCE_STEP));
+    const above = await lossAt(values.with(index, value + step));
+    const below = await lossAt(values.with(index, value - step));
+    slopes.push((above - below) / (2 * step));
   }
   return slopes;
 }
