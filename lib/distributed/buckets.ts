@@ -1,5 +1,4 @@
 // Packs many tensors into a few flat arrays, so that a list takes a few collectives.
-import { createHash } from 'node:crypto';
 import type { ListId } from '../../binding.js';
 import { createList } from '../ops/tables.js';
 import { native } from '../runtime/addon.js';
@@ -9,7 +8,8 @@ import type { Owned, Resources } from '../runtime/owned.js';
 import { streamFor } from '../runtime/stream.js';
 import { fill, withTemporary } from '../tensor/copy.js';
 import { type DType, FLOATS, wideOf } from '../tensor/dtype.js';
-import { optionalSlot, slot, type View } from '../tensor/view.js';
+import { isPlain, optionalSlot, segment, slot, type View } from '../tensor/view.js';
+import { type Agreement, shortHash } from './agreement.js';
 import type { CollectiveOptions, Communicator, ReduceOp } from './communicator.js';
 
 // Bounds the temporary that a bucket travels in. With the alignment, it also fixes what each rank's saved shard holds.
@@ -52,12 +52,22 @@ export function reducedAs(dtype: DType, reduction: ReduceOp): DType {
   return reduction === 'mean' ? 'int64' : dtype;
 }
 
+function describeValues({ dtype, shape }: View): string {
+  return `${dtype} ${show(shape)}`;
+}
+
+/** For a dense view that travels in the order of its memory. */
+export function describeMemory(view: View): string {
+  if (isPlain(view)) return describeValues(view);
+  return `${describeValues(view)} with strides ${show(view.strides.map((stride, dim) => (view.shape[dim] > 1 ? stride : 0)))}`;
+}
+
 /** Tells lists apart, for ranks to agree on. */
-export function describeList(views: readonly View[]): string {
-  const each = views.map(({ dtype, shape }) => `${dtype} ${show(shape)}`);
+export function describeList(views: readonly View[], describe = describeValues): string {
+  const each = views.map(describe);
   if (each.length <= 3) return `of ${each.join(', ') || 'nothing'}`;
   const elements = views.reduce((total, { size }) => total + size, 0);
-  return `of ${each.length} tensors with ${elements} elements (layout ${createHash('sha256').update(each.join()).digest('hex').slice(0, 12)})`;
+  return `of ${each.length} tensors with ${elements} elements (layout ${shortHash([each.join()])})`;
 }
 
 /** Moves one bucket's tensors to and from a flat temporary. */
@@ -71,8 +81,13 @@ export class Packer {
     views: readonly View[],
     readonly bucket: Bucket,
     owner: Resources,
+    skipFlagOf?: (index: number) => View,
   ) {
-    const entries = bucket.members.map(({ index, offset }) => ({ tensor: views[index], flatOffset: offset }));
+    const entries = bucket.members.map(({ index, offset }) => ({
+      tensor: views[index],
+      skipIf: skipFlagOf?.(index),
+      flatOffset: offset,
+    }));
     this.#list = owner.add(createList(op, place, entries));
     this.#hasGaps = entries.reduce((total, { tensor }) => total + tensor.size, 0) < bucket.size;
   }
@@ -91,7 +106,7 @@ export class Packer {
 }
 
 /**
- * Prepares an in-place collective over plain views, which the returned function then runs any number of times. `rest`
+ * Prepares an in-place collective over dense views, which the returned function then runs any number of times. `rest`
  * is what else the ranks must all do to stay alike.
  */
 export function fuse(
@@ -101,8 +116,8 @@ export function fuse(
   views: readonly View[],
   options: CollectiveOptions,
   owner: Resources,
-): (rest?: () => void) => void {
-  const description = `${kind === 'broadcast' ? `from rank ${options.root ?? 0}` : `(${options.reduction ?? 'sum'})`} ${describeList(views)}`;
+): (agreement?: Agreement, rest?: () => void) => void {
+  const description = `${kind === 'broadcast' ? `from rank ${options.root ?? 0}` : `(${options.reduction ?? 'sum'})`} ${describeList(views, describeMemory)}`;
   const wireOf = (index: number) =>
     options.reduction ? reducedAs(views[index].dtype, options.reduction) : views[index].dtype;
   const steps = partition(communicator.group ? views : [], wireOf).map((bucket) => {
@@ -111,7 +126,7 @@ export function fuse(
       communicator.run(op, kind, flat, flat, options);
     };
     if (bucket.members.length === 1 && views[index].dtype === wireOf(index))
-      return exchange.bind(undefined, views[index]);
+      return exchange.bind(undefined, segment(views[index], 0, [bucket.size]));
     const packer = new Packer(op, communicator.place, views, bucket, owner);
     return () => {
       packer.withPacked(wireOf(index), (flat) => {
@@ -120,8 +135,8 @@ export function fuse(
       });
     };
   });
-  return (rest) => {
-    communicator.together(op, description, () => {
+  return (agreement, rest) => {
+    (agreement ?? communicator).together(op, description, () => {
       for (const step of steps) step();
       rest?.();
     });

@@ -1,4 +1,4 @@
-// Tables of many plain tensors, kept on the device so that one launch serves them all.
+// Tables of many dense tensors, kept on the device so that one launch serves them all.
 import type { AdamTableId, ListId } from '../../binding.js';
 import { native } from '../runtime/addon.js';
 import type { Place } from '../runtime/device.js';
@@ -10,6 +10,8 @@ import type { View } from '../tensor/view.js';
 export interface ListEntry {
   tensor: View;
   partner?: View;
+  /** One float64 element. While it is not 0, copies leave this entry out. */
+  skipIf?: View;
   flatOffset?: number;
 }
 
@@ -21,13 +23,14 @@ export interface AdamEntry {
   master?: View;
   copy?: View;
   group?: number;
+  position?: number;
 }
 
-/** Each row is the size of its first view, the views, and one more number. */
+/** Each row is the size of its first view, the views, and some numbers. */
 function encode<Entry>(
   entries: readonly Entry[],
   viewsOf: (entry: Entry) => [View, ...(View | undefined)[]],
-  lastOf: (entry: Entry) => number | undefined,
+  numbersOf: (entry: Entry) => number[],
 ) {
   const numbers: number[] = [];
   for (const entry of entries) {
@@ -35,7 +38,7 @@ function encode<Entry>(
     numbers.push(views[0].size);
     for (const view of views)
       numbers.push(view?.storage.id ?? 0, view?.offset ?? 0, view ? (DTYPE_CODES.get(view.dtype) as number) : 0);
-    numbers.push(lastOf(entry) ?? 0);
+    numbers.push(...numbersOf(entry));
   }
   return new Float64Array(numbers);
 }
@@ -43,8 +46,8 @@ function encode<Entry>(
 export function createList(op: string, place: Place, entries: readonly ListEntry[]): Owned<ListId> {
   const rows = encode(
     entries,
-    ({ tensor, partner }) => [tensor, partner],
-    ({ flatOffset }) => flatOffset,
+    ({ tensor, partner, skipIf }) => [tensor, partner, skipIf],
+    ({ flatOffset = 0 }) => [flatOffset],
   );
   return new Owned(native.createList(streamFor(op, place), rows));
 }
@@ -53,7 +56,7 @@ export function createAdamTable(op: string, place: Place, entries: readonly Adam
   const rows = encode(
     entries,
     ({ value, grad, m, v, master, copy }) => [value, grad, m, v, master, copy],
-    ({ group }) => group,
+    ({ group = 0, position = 0 }) => [group, position],
   );
   return new Owned(native.createAdamTable(streamFor(op, place), rows));
 }

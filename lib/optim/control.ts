@@ -1,24 +1,33 @@
 // The few numbers that steer an optimizer. They live on the device, so a whole step replays as one graph.
-import { expectNumber, NON_NEGATIVE, type Range } from '../runtime/arguments.js';
-import { outsideCapture, refuseInCapture, WOULD_FREEZE } from '../runtime/capture.js';
+import type { AdamStateArguments } from '../../binding/optim.js';
+import { type StateReader, VERSION_KEY } from '../checkpoint/state-dict.js';
+import type { Range } from '../runtime/arguments.js';
+import { outsideCapture } from '../runtime/capture.js';
 import type { Resources } from '../runtime/owned.js';
 import { startAll } from '../runtime/promises.js';
 import { fill } from '../tensor/copy.js';
-import { BYTES, type DType } from '../tensor/dtype.js';
+import { BYTES } from '../tensor/dtype.js';
 import { read, upload } from '../tensor/host-transfer.js';
-import type { Shape } from '../tensor/shape.js';
-import { allocateView, restride, segment, type View } from '../tensor/view.js';
-import { badState, FORMAT_VERSION, type StateReader, VERSION_KEY } from '../checkpoint/state-dict.js';
+import { segment, slot, type View } from '../tensor/view.js';
+import { GroupTable } from './group-table.js';
 import { type Configuration, SCALES } from './options.js';
+import { COUNTERS, FLAGS, holdNumbers } from './records.js';
+import type { Setting } from './settings.js';
 
-// The state keys of AdamCounters in native/math/adam_control.h, in its order. The norm may be anything.
-const COUNTS = ['step', 'skipped_steps', 'skips_in_a_row', 'steps_since_rescale', 'published_e5m2'];
-const COUNTERS = [...COUNTS, 'grad_norm'];
+export const FORMAT_VERSION = 2;
+
+type Counter = (typeof COUNTERS.fields)[number];
+
 const WHOLE: Range = { words: 'an integer of at least 0', has: (x) => Number.isSafeInteger(x) && x >= 0 };
-// AdamSettings in native/math/adam.h, which starts with lr.
-const SETTINGS_LENGTH = 5;
-// AdamFlags in native/math/adam_control.h.
-const [SKIPPED, VALUES_WRITTEN, VALUES_UNWATCHED] = [0, 1, 2];
+const RANGES: Partial<Record<Counter, Range>> = {
+  grad_norm: { words: 'a number', has: () => true },
+  scale_to_regain: SCALES,
+};
+
+/** The counters that version 1 lacks, for a scale with nothing to regain. */
+function startingFrom(scale: number): Partial<Record<Counter, number>> {
+  return { scale_to_regain: scale, regain_after: 0, regain_on_trial: 0 };
+}
 
 export interface OptimizerStats {
   /** Steps taken; skipped ones do not count. */
@@ -31,76 +40,61 @@ export interface OptimizerStats {
 
 export class Control {
   readonly counters: View;
-  readonly groups: View;
+  readonly groups: GroupTable;
   readonly lossScale: View;
-  readonly flags: View;
   readonly skipFlag: View;
+  readonly #flags: View;
   readonly #version: View;
   readonly #configuration: Configuration;
-  #rates: number[];
 
   constructor(configuration: Configuration, owner: Resources) {
-    const { op, place, groups, parameters, initialScale } = configuration;
-    const hold = (shape: Shape, dtype: DType, values: number[]) => {
-      const view = allocateView(op, place, shape, dtype);
-      owner.add(view.storage);
-      upload(op, view, new Float64Array(values), 'float64');
-      return view;
-    };
+    const { parameters, initialScale } = configuration;
+    const hold = holdNumbers.bind(undefined, configuration, owner);
+    const anyWide = parameters.some(({ grad }) => grad.dtype === 'float64');
     this.#configuration = configuration;
-    this.#rates = groups.map(({ lr }) => lr);
-    this.counters = hold(
-      [COUNTERS.length],
-      'float64',
-      COUNTERS.map(() => 0),
-    );
-    this.groups = hold(
-      [groups.length, SETTINGS_LENGTH],
-      'float64',
-      groups.flatMap(({ lr, betas, eps, weightDecay }) => [lr, ...betas, eps, weightDecay]),
-    );
-    this.lossScale = hold([], parameters.some(({ grad }) => grad.dtype === 'float64') ? 'float64' : 'float32', [
-      initialScale,
-    ]);
-    this.flags = hold([3], 'int32', [0, 0, 0]);
-    this.skipFlag = segment(this.flags, SKIPPED, []);
+    this.counters = hold([COUNTERS.length], 'float64', COUNTERS.encode(startingFrom(initialScale)));
+    this.groups = new GroupTable(configuration, owner);
+    this.lossScale = hold([], anyWide ? 'float64' : 'float32', [initialScale]);
+    this.#flags = hold([FLAGS.length], 'int32', FLAGS.encode({ anyFrozen: Number(this.groups.anyFrozen) }));
+    this.skipFlag = segment(this.#flags, FLAGS.at.skipped, []);
     this.#version = hold([], 'int32', [FORMAT_VERSION]);
-    this.#watchValues();
   }
 
   /** Reading 16-bit values to see whether the user has changed them would add 2 bytes to a step's 30. */
-  #watchValues(): void {
-    const { parameters } = this.#configuration;
-    for (const { grad } of parameters) grad.storage.noteUnannouncedWrites();
+  watchValues(): void {
     const watcher = (forGood: boolean) => {
       if (forGood) this.stopWatchingValues();
-      else this.#raise(VALUES_WRITTEN);
+      else this.#setFlag('valuesWritten', 1);
     };
-    const mastered = parameters.filter(({ value }) => BYTES[value.dtype] === 2);
+    const mastered = this.#configuration.parameters.filter(({ value }) => BYTES[value.dtype] === 2);
     for (const storage of new Set(mastered.map(({ value }) => value.storage))) storage.watchWrites(watcher);
   }
 
   /** From now on every step, replayed ones too, reads the values. */
   stopWatchingValues(): void {
     outsideCapture(() => {
-      this.#raise(VALUES_UNWATCHED);
+      this.#setFlag('valuesUnwatched', 1);
     });
   }
 
-  #raise(flag: number): void {
-    if (!this.flags.storage.released) fill('writing a parameter', segment(this.flags, flag, []), 1);
+  #setFlag(flag: keyof typeof FLAGS.at, value: number): void {
+    if (!this.#flags.storage.released) fill('writing a parameter', segment(this.#flags, FLAGS.at[flag], []), value);
   }
 
-  rate(group: number): number {
-    return this.#rates[group];
+  /** Fills slots, so call it right before the addon. */
+  stateArguments(): AdamStateArguments {
+    return [this.groups.length, slot(this.groups.view), slot(this.lossScale), slot(this.#flags)];
   }
 
-  setRate(group: number, lr: unknown): void {
-    const op = 'setting lr';
-    refuseInCapture(op, WOULD_FREEZE);
-    const rate = expectNumber(op, 'lr', lr, NON_NEGATIVE);
-    fill(op, segment(this.groups, group * SETTINGS_LENGTH, []), rate);
-    this.#rates[group] = rate;
+  assign(op: string, group: number, name: Setting, value: unknown): void {
+    this.groups.set(op, group, name, value);
+    if (name === 'frozen') this.#noteFrozenGroups();
+  }
+
+  #noteFrozenGroups(): void {
+    this.#setFlag('anyFrozen', Number(this.groups.anyFrozen));
+    // Steps have not looked at what was written to a frozen group's values.
+    this.#setFlag('valuesWritten', 1);
   }
 
   stats(): Promise<OptimizerStats> {
@@ -109,43 +103,34 @@ export class Control {
       (view) => read('stats', view, 'float64') as Promise<Float64Array>,
     );
     return reads.then(([counters, [lossScale]]) => {
-      const [steps, skippedSteps] = counters;
-      return {
-        steps,
-        skippedSteps,
-        lossScale,
-        gradNorm: this.#configuration.measuresNorm && steps + skippedSteps > 0 ? counters.at(-1) : undefined,
-      };
+      const [steps, skippedSteps] = [counters[COUNTERS.at.step], counters[COUNTERS.at.skipped_steps]];
+      const measured = this.#configuration.measuresNorm && steps + skippedSteps > 0;
+      return { steps, skippedSteps, lossScale, gradNorm: measured ? counters[COUNTERS.at.grad_norm] : undefined };
     });
   }
 
   state(): [string, View][] {
     return [
       [VERSION_KEY, this.#version],
-      ...COUNTERS.map((key, i): [string, View] => [key, segment(this.counters, i, [])]),
+      ...COUNTERS.fields.map((key): [string, View] => [key, segment(this.counters, COUNTERS.at[key], [])]),
       ['loss_scale', this.lossScale],
-      ['lr', restride(this.groups, [this.#rates.length], [SETTINGS_LENGTH])],
+      ...this.groups.state(),
     ];
   }
 
   /** Checks its part of a state dict, and returns what loads it. */
-  prepareLoad(reader: StateReader): () => void {
-    const op = 'loadStateDict';
-    const take = (key: string, range?: Range, shape: Shape = []) => {
-      const values = reader.takeNumbers(key, shape);
-      const wrong = values.find((value) => range && !range.has(value));
-      if (range && wrong !== undefined) throw badState(`expected '${key}' to be ${range.words}, got ${wrong}`);
-      return values;
-    };
-    const counters = COUNTERS.flatMap((key) => take(key, COUNTS.includes(key) ? WHOLE : undefined));
-    const [scale] = take('loss_scale', SCALES);
-    const rates = take('lr', NON_NEGATIVE, [this.#rates.length]);
+  prepareLoad(op: string, reader: StateReader, version: number): () => void {
+    const take = (key: string, range: Range) => reader.takeNumbers(key, [], 'float', range)[0];
+    const scale = take('loss_scale', SCALES);
+    const counters = version === 1 ? startingFrom(scale) : {};
+    for (const key of COUNTERS.fields) counters[key] ??= take(key, RANGES[key] ?? WHOLE);
+    const loadGroups = this.groups.prepareLoad(op, reader, version, counters.step as number);
     return () => {
-      upload(op, this.counters, new Float64Array(counters), 'float64');
-      this.#raise(VALUES_WRITTEN);
+      upload(op, this.counters, new Float64Array(COUNTERS.encode(counters)), 'float64');
       // A fixed scale is a setting, which the caller may also be multiplying by.
       if (this.#configuration.growthInterval > 0) fill(op, this.lossScale, scale);
-      for (const [group, rate] of rates.entries()) this.setRate(group, rate);
+      loadGroups();
+      this.#noteFrozenGroups();
     };
   }
 }

@@ -1,7 +1,9 @@
 // How an optimizer's work is spread over ranks.
+import type { Agreement } from '../distributed/agreement.js';
 import { fuse } from '../distributed/buckets.js';
 import type { Resources } from '../runtime/owned.js';
 import type { View } from '../tensor/view.js';
+import type { Control } from './control.js';
 import type { Part } from './moments.js';
 import type { Configuration } from './options.js';
 
@@ -9,7 +11,7 @@ export interface Distribution {
   /** What this rank steps. */
   readonly parts: readonly Part[];
   /** Averages each part's gradient over the ranks, and then calls `step`. */
-  withAveragedGradients(step: () => void): void;
+  withAveragedGradients(agreement: Agreement | undefined, step: () => void): void;
   /** Only where ranks step different parts. */
   readonly sharding?: {
     /** Rank and world size. */
@@ -21,14 +23,20 @@ export interface Distribution {
   };
 }
 
+export type Distribute = (configuration: Configuration, control: Control, owner: Resources) => Distribution;
+
 /** Every rank steps every parameter. */
-export function replicate({ op, communicator, parameters }: Configuration, owner: Resources): Distribution {
+export function replicate(
+  { op, communicator, parameters }: Configuration,
+  _control: Control,
+  owner: Resources,
+): Distribution {
   const grads = [...new Set(parameters.map(({ grad }) => grad))];
   return {
     parts: parameters.map((parameter, index) => ({ ...parameter, index, start: 0 })),
     withAveragedGradients: communicator
       ? fuse(`${op}.step`, communicator, 'allReduce', grads, { reduction: 'mean' }, owner)
-      : (step) => {
+      : (_agreement, step) => {
           step();
         },
   };

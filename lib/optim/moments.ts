@@ -7,18 +7,19 @@ import type { Resources } from '../runtime/owned.js';
 import { streamFor } from '../runtime/stream.js';
 import { fill } from '../tensor/copy.js';
 import { BYTES, type DType, WIDE_FLOATS, wideOf } from '../tensor/dtype.js';
-import { allocateView, segment, type View } from '../tensor/view.js';
+import { allocateView, restride, type View } from '../tensor/view.js';
 
 /** A whole parameter, or a run of its elements. */
 export interface Part {
   /** Of the parameter. */
   index: number;
-  /** The first element's place in the parameter. */
+  /** The first element's place in the parameter's memory. */
   start: number;
   value: View;
   grad: View;
   copy?: View;
   group: number;
+  position: number;
 }
 
 export interface PartState extends Part {
@@ -38,7 +39,7 @@ export function stateKey(index: number, field: Field): string {
   return `state.${index}.${KEYS[field]}`;
 }
 
-/** Moments start at 0 and masters at the values. All share one allocation per dtype. */
+/** Moments start at 0 and masters at the values, each laid out like its value. All share one allocation per dtype. */
 export function allocateState(op: string, place: Place, parts: readonly Part[], owner: Resources): PartState[] {
   const arenas = new Map(
     WIDE_FLOATS.map((dtype) => {
@@ -53,9 +54,9 @@ export function allocateState(op: string, place: Place, parts: readonly Part[], 
       return [dtype, { view, used: 0 }];
     }),
   );
-  const carve = ({ dtype, shape, size }: View) => {
+  const carve = ({ dtype, shape, strides, size }: View) => {
     const arena = arenas.get(wideOf(dtype)) as { view: View; used: number };
-    const view = segment(arena.view, arena.used, shape);
+    const view = restride(arena.view, shape, strides, arena.used);
     arena.used += roundUp(size, ALIGNMENT);
     return view;
   };

@@ -2,16 +2,6 @@
 import type { Parameter } from '../autograd/parameter.js';
 import type { Communicator } from '../distributed/communicator.js';
 import { type GroupOption, resolveGroup } from '../distributed/process-group.js';
-import {
-  ADAM_OPTIONS,
-  type AdamOptions,
-  expectRule,
-  expectSettings,
-  type Rule,
-  SETTING_OPTIONS,
-  type Settings,
-  StepArrays,
-} from './settings.js';
 import { Operands } from '../ops/operands.js';
 import {
   COUNT,
@@ -25,23 +15,44 @@ import {
 } from '../runtime/arguments.js';
 import type { Place } from '../runtime/device.js';
 import { invalid, unexpected } from '../runtime/errors.js';
-import { FLOATS } from '../tensor/dtype.js';
-import type { Tensor } from '../tensor/tensor.js';
 import type { View } from '../tensor/view.js';
+import type { ParameterTensor } from './pinned-parameters.js';
+import {
+  ADAM_OPTIONS,
+  type AdamOptions,
+  expectRule,
+  expectSettings,
+  GROUP_SETTINGS,
+  type GroupSettings,
+  type Rule,
+} from './settings.js';
+import { StepArrays } from './step-arrays.js';
 
 export interface ParameterGroup extends Pick<AdamOptions, 'lr' | 'betas' | 'eps' | 'weightDecay'> {
   parameters: readonly Parameter[];
+  /**
+   * Starts the group frozen: steps leave it alone until `paramGroups[i].frozen` is set to false.
+   * @defaultValue false
+   */
+  frozen?: boolean;
 }
 
 export interface OptimizerOptions extends AdamOptions, GroupOption {
-  /** Clips the global L2 norm of the unscaled gradients. */
+  /**
+   * Clips the global L2 norm of the unscaled gradients.
+   * @defaultValue Infinity
+   */
   maxGradNorm?: number;
   /**
-   * What gradients arrive multiplied by: 1, a fixed number, or adjusted on the device. A dynamic scale starts at 65536,
-   * halves on a skipped step and doubles after 2000 clean ones.
+   * What gradients arrive multiplied by: a fixed number, or one that is adjusted on the device. A dynamic scale starts
+   * at 65536, halves when gradients overflow and doubles after 2000 clean steps. Bad batches do not wear it down.
+   * @defaultValue 1
    */
   lossScale?: number | 'dynamic' | { initial?: number; growthInterval?: number };
-  /** true: a step with a non-finite gradient changes nothing. */
+  /**
+   * Makes a step with a gradient that is not finite change nothing.
+   * @defaultValue true
+   */
   skipNonFinite?: boolean;
 }
 
@@ -55,9 +66,12 @@ export const SCALES: Range = { words: 'a number from 2^-126 to 2^126', has: (x) 
 const NORMS: Range = { words: 'a number above 0', has: (x) => x > 0 };
 
 export interface Optimized {
+  name: string;
   value: View;
   grad: View;
   group: number;
+  /** Where it is first listed in its group. */
+  position: number;
 }
 
 export interface Configuration {
@@ -65,9 +79,11 @@ export interface Configuration {
   place: Place;
   communicator: Communicator | undefined;
   parameters: Optimized[];
-  /** Every value and gradient, by the name that messages give it. */
-  tensors: Map<string, Tensor>;
-  groups: Settings[];
+  /** Every value and gradient, as it was listed. */
+  tensors: ParameterTensor[];
+  groups: GroupSettings[];
+  /** What ranks must agree on, beside each group's settings. */
+  fixedOptions: Record<string, unknown>;
   rule: Rule;
   maxGradNorm: number;
   skipNonFinite: boolean;
@@ -96,6 +112,29 @@ function readLossScale(op: string, lossScale: OptimizerOptions['lossScale'] = 1)
   };
 }
 
+function addGroup(
+  arrays: StepArrays<Optimized>,
+  list: string,
+  parameters: readonly Parameter[],
+  group: number,
+): ParameterTensor[] {
+  const { op } = arrays.operands;
+  return expectArray(op, list, parameters).flatMap((parameter, position): ParameterTensor[] => {
+    const name = `${list}[${position}]`;
+    const { value, grad } = expectObject(op, name, parameter);
+    const setting = GROUP_SETTINGS.find((key) => key in parameter);
+    if (setting)
+      throw invalid(op, `${name} has ${setting}, which belongs to a group: { parameters: [...], ${setting} }`);
+    const counted = arrays.add({ ...arrays.parameter(name, value, grad), name, group, position });
+    if (counted.group !== group)
+      throw invalid(op, `${name} is ${counted.name} again, and a parameter can have only one group's settings`);
+    return [
+      { name: `${name}.value`, parameter, key: 'value', tensor: value },
+      { name: `${name}.grad`, parameter, key: 'grad', tensor: grad },
+    ];
+  });
+}
+
 export function configure(
   op: string,
   given: readonly Parameter[] | readonly ParameterGroup[],
@@ -107,27 +146,13 @@ export function configure(
   const grouped = items.length > 0 && 'parameters' in expectObject(op, 'parameters[0]', items[0]);
   const groups = (grouped ? items : [{ parameters: items }]) as readonly ParameterGroup[];
 
-  const arrays = new StepArrays(new Operands(op, communicator?.place));
-  const tensors = new Map<string, Tensor>();
-  const parameters = groups.flatMap((group, index) => {
-    const list = grouped ? `parameters[${index}].parameters` : 'parameters';
-    expectOptions(
-      op,
-      expectObject(op, `parameters[${index}]`, group),
-      ['parameters', ...SETTING_OPTIONS],
-      `parameters[${index}]`,
-    );
-    return expectArray(op, list, group.parameters).map((parameter, i) => {
-      const name = `${list}[${i}]`;
-      const { value, grad } = expectObject(op, name, parameter);
-      const setting = SETTING_OPTIONS.find((key) => key in parameter);
-      if (setting)
-        throw invalid(op, `${name} has ${setting}, which belongs to a group: { parameters: [...], ${setting} }`);
-      tensors.set(`${name}.value`, value).set(`${name}.grad`, grad);
-      const view = arrays.add('written', `${name}.value`, value, FLOATS);
-      return { value: view, grad: arrays.add('read', `${name}.grad`, grad, FLOATS, view.shape), group: index };
-    });
+  const arrays = new StepArrays<Optimized>(new Operands(op, communicator?.place));
+  const tensors = groups.flatMap((group, index) => {
+    const name = `parameters[${index}]`;
+    expectOptions(op, expectObject(op, name, group), ['parameters', ...GROUP_SETTINGS], name);
+    return addGroup(arrays, grouped ? `${name}.parameters` : 'parameters', group.parameters, index);
   });
+  const parameters = arrays.entries;
   if (parameters.length === 0) throw invalid(op, 'expected at least one parameter, got none');
   arrays.expectSeparate();
 
@@ -143,6 +168,15 @@ export function configure(
     communicator,
     parameters,
     tensors,
+    fixedOptions: {
+      variant: options.variant ?? 'adamw',
+      biasCorrection: options.biasCorrection ?? true,
+      maxGradNorm,
+      skipNonFinite,
+      lossScale: scaling.initialScale,
+      growthInterval: scaling.growthInterval,
+      'groups starting at': groups.map((_, index) => parameters.findIndex(({ group }) => group === index)),
+    },
     groups: groups.map((group, index) => expectSettings(op, group, defaults, `parameters[${index}].`)),
     rule: expectRule(op, options),
     maxGradNorm,

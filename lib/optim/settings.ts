@@ -1,56 +1,77 @@
 // What the optimizers and apex's single steps check alike.
 import { expectBoolean, expectChoice, expectNumber, NON_NEGATIVE, type Range } from '../runtime/arguments.js';
 import { codesOf } from '../runtime/enums.js';
-import { invalid, show, unexpected } from '../runtime/errors.js';
-import { type DType } from '../tensor/dtype.js';
-import { findOverlap } from '../tensor/overlap.js';
-import type { Shape } from '../tensor/shape.js';
-import { isPlain, type View } from '../tensor/view.js';
-import type { Operands } from '../ops/operands.js';
+import { unexpected } from '../runtime/errors.js';
 
 export interface AdamOptions {
-  /** 1e-3 */
+  /**
+   * The learning rate.
+   * @defaultValue 1e-3
+   */
   lr?: number;
-  /** [0.9, 0.999] */
+  /**
+   * How slowly the first and the second moment forget.
+   * @defaultValue [0.9, 0.999]
+   */
   betas?: readonly [number, number];
-  /** 1e-8 */
+  /**
+   * Added to the denominator of each update.
+   * @defaultValue 1e-8
+   */
   eps?: number;
-  /** 0 */
+  /**
+   * Pulls values toward 0, in the way that `variant` says.
+   * @defaultValue 0
+   */
   weightDecay?: number;
-  /** 'adamw' and 'adam' are PyTorch's; the other two are apex's modes 1 and 0. 'adamw' unless told. */
+  /**
+   * The update rule. 'adamw' and 'adam' are PyTorch's; the other two are apex's modes 1 and 0.
+   * @defaultValue 'adamw'
+   */
   variant?: 'adamw' | 'adam' | 'apex' | 'apexEpsInsideSqrt';
-  /** true */
+  /**
+   * Makes up for the moments' start at 0.
+   * @defaultValue true
+   */
   biasCorrection?: boolean;
 }
 
-export const SETTING_OPTIONS = ['lr', 'betas', 'eps', 'weightDecay'];
-export const ADAM_OPTIONS = [...SETTING_OPTIONS, 'variant', 'biasCorrection'];
+const NUMERIC_SETTINGS = ['lr', 'betas', 'eps', 'weightDecay'] as const;
+export const GROUP_SETTINGS = [...NUMERIC_SETTINGS, 'frozen'] as const;
+export const ADAM_OPTIONS = [...NUMERIC_SETTINGS, 'variant', 'biasCorrection'];
 
 const VARIANTS = ['adamw', 'adam', 'apex', 'apexEpsInsideSqrt'] as const;
 const VARIANT_CODES = codesOf('AdamVariant', VARIANTS);
-const BETA: Range = { words: 'a number of at least 0 and below 1', has: (x) => x >= 0 && x < 1 };
+export const BETA: Range = { words: 'a number of at least 0 and below 1', has: (x) => x >= 0 && x < 1 };
 
-export type Settings = Required<Pick<AdamOptions, 'lr' | 'betas' | 'eps' | 'weightDecay'>>;
-export const DEFAULT_SETTINGS: Settings = { lr: 1e-3, betas: [0.9, 0.999], eps: 1e-8, weightDecay: 0 };
+export type Setting = (typeof GROUP_SETTINGS)[number];
+export type GroupSettings = Required<Pick<AdamOptions, (typeof NUMERIC_SETTINGS)[number]>> & { frozen: boolean };
+export const DEFAULT_SETTINGS: GroupSettings = {
+  lr: 1e-3,
+  betas: [0.9, 0.999],
+  eps: 1e-8,
+  weightDecay: 0,
+  frozen: false,
+};
+
+export function expectSetting(op: string, setting: Setting, value: unknown, prefix = ''): GroupSettings[Setting] {
+  const name = prefix + setting;
+  if (setting === 'frozen') return expectBoolean(op, name, value);
+  if (setting !== 'betas') return expectNumber(op, name, value, NON_NEGATIVE);
+  if (!Array.isArray(value) || value.length !== 2) throw unexpected(op, name, 'two numbers', value);
+  return [expectNumber(op, `${name}[0]`, value[0], BETA), expectNumber(op, `${name}[1]`, value[1], BETA)];
+}
 
 export function expectSettings(
   op: string,
-  options: Partial<Settings>,
+  given: Partial<GroupSettings>,
   defaults = DEFAULT_SETTINGS,
   prefix = '',
-): Settings {
-  const { betas = defaults.betas } = options;
-  if (!Array.isArray(betas) || (betas as unknown[]).length !== 2)
-    throw unexpected(op, `${prefix}betas`, 'two numbers', betas);
-  return {
-    lr: expectNumber(op, `${prefix}lr`, options.lr, NON_NEGATIVE, defaults.lr),
-    betas: [
-      expectNumber(op, `${prefix}betas[0]`, betas[0], BETA),
-      expectNumber(op, `${prefix}betas[1]`, betas[1], BETA),
-    ],
-    eps: expectNumber(op, `${prefix}eps`, options.eps, NON_NEGATIVE, defaults.eps),
-    weightDecay: expectNumber(op, `${prefix}weightDecay`, options.weightDecay, NON_NEGATIVE, defaults.weightDecay),
-  };
+): GroupSettings {
+  const settings: Record<Setting, unknown> = { ...defaults };
+  for (const name of GROUP_SETTINGS)
+    if (given[name] !== undefined) settings[name] = expectSetting(op, name, given[name], prefix);
+  return settings as GroupSettings;
 }
 
 export type Rule = [variant: number, biasCorrection: boolean];
@@ -60,33 +81,4 @@ export function expectRule(op: string, options: Pick<AdamOptions, 'variant' | 'b
     VARIANT_CODES[expectChoice(op, 'variant', options.variant, VARIANTS, 'adamw')],
     expectBoolean(op, 'biasCorrection', options.biasCorrection, true),
   ];
-}
-
-/** The arrays of a step, which is done in place: they must be contiguous, and those it writes must be separate. */
-export class StepArrays {
-  readonly #written: [string, View][] = [];
-  readonly #read: [string, View][] = [];
-
-  constructor(readonly operands: Operands) {}
-
-  add(access: 'written' | 'read', name: string, tensor: unknown, dtypes: readonly DType[], shape?: Shape): View {
-    const view = this.operands.tensor(name, tensor, dtypes, shape);
-    if (!isPlain(view)) {
-      throw invalid(
-        this.operands.op,
-        `expected ${name} to be contiguous, got shape ${show(view.shape)} with strides ${show(view.strides)}`,
-      );
-    }
-    (access === 'written' ? this.#written : this.#read).push([name, view]);
-    return view;
-  }
-
-  expectSeparate(): void {
-    const all = [...this.#written, ...this.#read];
-    const clash = findOverlap(
-      all.map(([, view]) => view),
-      this.#written.length,
-    );
-    if (clash) throw invalid(this.operands.op, `${all[clash[0]][0]} and ${all[clash[1]][0]} overlap in memory`);
-  }
 }

@@ -2,14 +2,15 @@ import assert from 'node:assert';
 import type { Parameter } from '../autograd/parameter.js';
 import { launch } from '../ops/gateway.js';
 import { refuseInCapture, WOULD_WAIT } from '../runtime/capture.js';
-import type { Resources } from '../runtime/owned.js';
+import { expectAtMost, strictClass } from '../runtime/strict.js';
 import { copy, fill } from '../tensor/copy.js';
 import { wideOf } from '../tensor/dtype.js';
-import { segment, type View } from '../tensor/view.js';
+import { restride, segment, type View } from '../tensor/view.js';
 import { shareAll, type StateDict } from '../checkpoint/state-dict.js';
-import { FusedAdam } from './fused-adam.js';
+import type { Distribute } from './distribution.js';
+import { FusedAdam, STRICT_OPTIMIZER } from './fused-adam.js';
 import { fieldsFor, stateKey } from './moments.js';
-import { type Configuration, OPTIMIZER_OPTIONS, type ParameterGroup, type ShardedAdamOptions } from './options.js';
+import { OPTIMIZER_OPTIONS, type ParameterGroup, type ShardedAdamOptions } from './options.js';
 import { Shards } from './shards.js';
 
 /**
@@ -17,19 +18,15 @@ import { Shards } from './shards.js';
  * rank or world size. The `grad` tensors keep this rank's own gradients.
  */
 export class ShardedAdam extends FusedAdam {
-  // eslint-disable-next-line @typescript-eslint/no-useless-constructor -- it widens the type of the options
   constructor(parameters: readonly Parameter[] | readonly ParameterGroup[], options?: ShardedAdamOptions) {
+    expectAtMost('ShardedAdam', 2, arguments);
     super(parameters, options);
   }
 
   /** @internal */
   protected override identify() {
-    return { op: 'ShardedAdam', known: [...OPTIMIZER_OPTIONS, 'gatherDType'] };
-  }
-
-  /** @internal */
-  protected override distribute(configuration: Configuration, owner: Resources): Shards {
-    return new Shards(configuration, owner);
+    const distribute: Distribute = (...parts) => new Shards(...parts);
+    return { op: 'ShardedAdam', known: [...OPTIMIZER_OPTIONS, 'gatherDType'], distribute };
   }
 
   /** Every rank calls it. The result is a copy, which loads into a FusedAdam, or a ShardedAdam of any world size. */
@@ -59,8 +56,10 @@ export class ShardedAdam extends FusedAdam {
               copy(op, segment(own, offset, value.shape), stateOf.get(index)?.[field] as View);
             const all = call.allocate([bucket.size], own.dtype);
             communicator.run(op, 'allGather', own, all);
-            for (const { index, offset } of bucket.members)
-              full.set(stateKey(index, field), segment(all, offset, parameters[index].value.shape));
+            for (const { index, offset } of bucket.members) {
+              const { shape, strides } = parameters[index].value;
+              full.set(stateKey(index, field), restride(all, shape, strides, offset));
+            }
           }
         }
       });
@@ -68,3 +67,5 @@ export class ShardedAdam extends FusedAdam {
     });
   }
 }
+
+strictClass(ShardedAdam, STRICT_OPTIMIZER);

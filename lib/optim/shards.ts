@@ -1,10 +1,12 @@
 // Each bucket of parameters is cut into one equal share per rank.
+import type { Agreement } from '../distributed/agreement.js';
 import { ALIGNMENT, type Bucket, describeList, Packer, partition, roundUp } from '../distributed/buckets.js';
 import { Communicator } from '../distributed/communicator.js';
 import type { Resources } from '../runtime/owned.js';
 import { fill, withTemporary } from '../tensor/copy.js';
 import { BYTES, type DType, wideOf } from '../tensor/dtype.js';
 import { allocateView, segment, type View } from '../tensor/view.js';
+import type { Control } from './control.js';
 import type { Distribution } from './distribution.js';
 import type { Part } from './moments.js';
 import type { Configuration } from './options.js';
@@ -28,13 +30,13 @@ export class Shards implements Distribution {
   readonly #op: string;
   readonly #description: string;
 
-  constructor(configuration: Configuration, owner: Resources) {
+  constructor(configuration: Configuration, control: Control, owner: Resources) {
     const { op, place, parameters, measuresNorm, gatherDType } = configuration;
     const communicator = (this.communicator = configuration.communicator ?? owner.add(new Communicator(place)));
     const [values, grads] = [parameters.map(({ value }) => value), parameters.map(({ grad }) => grad)];
     this.#op = `${op}.step`;
     const buckets = partition(values, (index) => `${values[index].dtype} ${wideOf(grads[index].dtype)}`);
-    this.shares = buckets.map((bucket) => this.#takeShare(configuration, bucket, owner));
+    this.shares = buckets.map((bucket) => this.#takeShare(configuration, control, bucket, owner));
     this.parts = this.shares.flatMap(({ parts }) => [...parts.values()]);
 
     this.#description = `${describeList(grads)}${measuresNorm ? ', with a norm' : ''}${gatherDType ? `, gathered as ${gatherDType}` : ''}`;
@@ -52,8 +54,8 @@ export class Shards implements Distribution {
 
   #takeShare(
     { op, place, parameters, gatherDType }: Configuration,
+    control: Control,
     { size, members }: Bucket,
-
     owner: Resources,
   ): Share {
     const { rank, worldSize } = this.communicator;
@@ -71,7 +73,7 @@ export class Shards implements Distribution {
 
     const parts = new Map<number, Part>();
     for (const { index, offset } of members) {
-      const { value, group } = parameters[index];
+      const { value, group, position } = parameters[index];
       const [begin, end] = [Math.max(offset, rank * length), Math.min(offset + value.size, (rank + 1) * length)];
       if (begin >= end) continue;
       const [start, inShare, shape] = [begin - offset, begin - rank * length, [end - begin]];
@@ -79,24 +81,28 @@ export class Shards implements Distribution {
         index,
         start,
         group,
+        position,
         value: segment(value, start, shape),
         grad: segment(averaged, inShare, shape),
         copy: segment(outgoing, inShare, shape),
       });
     }
-    const packer = (field: 'value' | 'grad') =>
+    const packer = (field: 'value' | 'grad', skipFlagOf?: (index: number) => View) =>
       new Packer(
         this.#op,
         place,
         parameters.map((parameter) => parameter[field]),
         bucket,
         owner,
+        skipFlagOf,
       );
-    return { bucket, parts, averaged, outgoing, grads: packer('grad'), values: packer('value') };
+    // Nothing is put in `outgoing` for a frozen group.
+    const values = packer('value', (index) => control.groups.field(parameters[index].group, 'frozen'));
+    return { bucket, parts, averaged, outgoing, grads: packer('grad'), values };
   }
 
-  withAveragedGradients(step: () => void): void {
-    this.communicator.together(this.#op, this.#description, () => {
+  withAveragedGradients(agreement: Agreement | undefined, step: () => void): void {
+    (agreement ?? this.communicator).together(this.#op, this.#description, () => {
       for (const { grads, averaged } of this.shares) {
         grads.withPacked(averaged.dtype, (flat) => {
           this.communicator.run(this.#op, 'reduceScatter', flat, averaged, { reduction: 'mean' });

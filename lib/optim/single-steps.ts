@@ -5,21 +5,22 @@ import { COUNT, expectArray, expectObject, expectOptions, NON_NEGATIVE, POSITIVE
 import { refuseInCapture, WOULD_FREEZE } from '../runtime/capture.js';
 import { codesOf } from '../runtime/enums.js';
 import { invalid } from '../runtime/errors.js';
-import { type DType, FLOATS, WIDE_FLOATS } from '../tensor/dtype.js';
+import { type DType, WIDE_FLOATS } from '../tensor/dtype.js';
 import type { Scalar, Tensor } from '../tensor/tensor.js';
 import { optionalSlot, scalarSlot } from '../tensor/view.js';
+import { launch } from '../ops/gateway.js';
+import type { Launch } from '../ops/launch.js';
+import { Operands } from '../ops/operands.js';
+import { type AdamEntry, createAdamTable } from '../ops/tables.js';
 import {
   ADAM_OPTIONS,
   type AdamOptions,
   DEFAULT_SETTINGS,
   expectRule,
   expectSettings,
-  type Settings,
-  StepArrays,
+  type GroupSettings,
 } from './settings.js';
-import { launch } from '../ops/gateway.js';
-import { Operands } from '../ops/operands.js';
-import { type AdamEntry, createAdamTable } from '../ops/tables.js';
+import { StepArrays } from './step-arrays.js';
 
 export interface AdamState extends Parameter {
   /** float32 or float64, like `v`. */
@@ -47,29 +48,35 @@ const STATE_KEYS = ['value', 'grad', 'm', 'v', 'copy'];
 const COPIES: readonly DType[] = ['float16', 'bfloat16', 'float8_e5m2'];
 
 function expectStates(operands: Operands, states: readonly AdamState[]): AdamEntry[] {
-  const arrays = new StepArrays(operands);
-  const entries = expectArray(operands.op, 'states', states).map((given, i) => {
+  const arrays = new StepArrays<AdamEntry & { name: string }>(operands);
+  expectArray(operands.op, 'states', states).forEach((given, i) => {
     const name = `states[${i}]`;
     const state = expectOptions(operands.op, expectObject(operands.op, name, given), STATE_KEYS, name);
-    const value = arrays.add('written', `${name}.value`, state.value, FLOATS);
+    const { value, grad } = arrays.parameter(name, state.value, state.grad);
     const { shape } = value;
-    const m = arrays.add('written', `${name}.m`, state.m, value.dtype === 'float64' ? ['float64'] : WIDE_FLOATS, shape);
-    return {
-      value,
-      grad: arrays.add('read', `${name}.grad`, state.grad, FLOATS, shape),
-      m,
-      v: arrays.add('written', `${name}.v`, state.v, [m.dtype], shape),
-      copy: state.copy === undefined ? undefined : arrays.add('written', `${name}.copy`, state.copy, COPIES, shape),
-    };
+    const m = arrays.dense(`${name}.m`, state.m, value.dtype === 'float64' ? ['float64'] : WIDE_FLOATS, shape);
+    const v = arrays.dense(`${name}.v`, state.v, [m.dtype], shape);
+    const copy = state.copy === undefined ? undefined : arrays.dense(`${name}.copy`, state.copy, COPIES, shape);
+    arrays.add({ name, value, grad, m, v, copy });
   });
   arrays.expectSeparate();
-  for (const { value, copy } of entries) for (const view of [value, copy]) view?.storage.noteWrite();
-  return entries;
+  return arrays.entries;
+}
+
+/** The entry with all its arrays laid out like its value, through copies where they are not. */
+function inOneLayout(call: Launch, entry: AdamEntry): AdamEntry {
+  const staging = { strides: entry.value.strides, preserve: true };
+  return {
+    ...entry,
+    m: call.output(entry.m, staging),
+    v: call.output(entry.v, staging),
+    copy: call.output(entry.copy, staging),
+  };
 }
 
 function expectInverse(
   op: string,
-  { betas, weightDecay }: Settings,
+  { betas, weightDecay }: GroupSettings,
   { variant = 'adamw', lr }: Partial<AdamStepOptions>,
 ): void {
   const refuse = (cause: string) => invalid(op, `a step with ${cause} has no inverse`);
@@ -99,7 +106,15 @@ function run(
   if (entries.length === 0) return;
 
   launch(operands, (call) => {
-    const table = call.add(createAdamTable(op, call.place, entries));
+    for (const { value, m, v, copy } of entries) for (const view of [value, m, v, copy]) view?.storage.noteWrite();
+    if (op === 'reversibleAdamStep') flag?.storage.noteWrite();
+    const table = call.add(
+      createAdamTable(
+        op,
+        call.place,
+        entries.map((entry) => inOneLayout(call, entry)),
+      ),
+    );
     const [lr, step, gradScale] = scalars.map((scalar) => call.input(scalar));
     native.adamSingleStep(
       call.stream,

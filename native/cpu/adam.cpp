@@ -8,12 +8,17 @@
 namespace warpstep {
 namespace {
 
-double measure(const AdamTensors& tensors, double lossScale) {
+double measure(const AdamTensors& tensors, const AdamState& state) {
   return parallelSum(tensors.chunkCount, cpu::kChunkGrain, [&](int64_t begin, int64_t end) {
-    double sum = 0;
-    for (int64_t index = begin; index < end; ++index)
-      sum += sumOfSquares(tensors.chunk(int32_t(index)), 1 / lossScale, 0, 1);
-    return sum;
+    double total = 0;
+    for (int64_t index = begin; index < end; ++index) {
+      const auto chunk = tensors.chunk(int32_t(index));
+      if (state.isFrozen(chunk.entry.group)) continue;
+      const double sum = sumOfSquares(chunk, 1 / state.scale(), 0, 1);
+      if (!(sum < INFINITY)) state.noteNonFinite(chunk.entryIndex);
+      total += sum;
+    }
+    return total;
   });
 }
 
@@ -40,16 +45,18 @@ bool update(const Chunk<AdamEntry>& chunk, AdamAction action, const AdamPlan& pl
 
 }  // namespace
 
-void AdamMeasure::runOnCpu() const { *out = measure(tensors, lossScale.get<double>()); }
+void AdamMeasure::runOnCpu() const { *out = measure(tensors, state); }
 
 void AdamOptimizerStep::runOnCpu() const {
-  const auto decision = control.decide(measured              ? *measured
-                                       : control.needsNorm() ? measure(tensors, control.scale())
-                                                             : 0);
+  const double sum = measured ? *measured : control.needsNorm() ? measure(tensors, control) : 0;
+  const auto decision = control.decide(sum, tensors);
   if (decision.skip) return;
   std::vector<AdamPlan> plans;
   for (int32_t group = 0; group < control.groupCount; ++group) plans.push_back(control.plan(decision, group));
-  cpu::forEachChunk(tensors, [&](const auto& chunk) { update(chunk, AdamAction::Step, plans[chunk.entry.group]); });
+  cpu::forEachChunk(tensors, [&](const auto& chunk) {
+    const AdamPlan& plan = plans[chunk.entry.group];
+    if (!plan.skip) update(chunk, AdamAction::Step, plan);
+  });
 }
 
 void AdamSingleStep::runOnCpu() const {

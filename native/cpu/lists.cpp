@@ -8,8 +8,8 @@
 namespace warpstep {
 
 void CopyList::runOnCpu() const {
-  if (skipped()) return;
   cpu::forEachChunk(table, [&](const Chunk<ListEntry>& chunk) {
+    if (skips(chunk.entry)) return;
     const auto line = [&](Dense start) { return Strided{start, false, false, 1, {chunk.length}, {1}}; };
     const auto [to, from] = ends(chunk);
     Copy{line(to), line(from)}.runOnCpu();

@@ -1,5 +1,6 @@
 // A step is three launches however many tensors there are: measure the gradients (if the norm is needed), plan, update.
-// The update moves 28 bytes per float32 element.
+// Tensors are cut into chunks of 2048 elements. Measuring gives each chunk a warp, and updating gives it a block whose
+// threads take packs of 4 elements in turn. The update moves 28 bytes per float32 element.
 #include "core/ops/adam.h"
 #include "cuda/kernel/float_pack.cuh"
 #include "cuda/kernel/total.cuh"
@@ -33,12 +34,14 @@ WS_DEVICE float sumSquaresOfPacks(const T* grad, int length, float unscale, int 
 }
 
 // A warp for each chunk, so that a thread has many loads in flight for each look at the table.
-WS_DEVICE double measureChunk(const AdamTensors& tensors, const Scalar& lossScale) {
+WS_DEVICE double measureChunk(const AdamTensors& tensors, const AdamState& state) {
   const int32_t index = blockIdx.x * kChunksPerMeasuringBlock + threadIdx.x / kWarp;
   if (index >= tensors.chunkCount) return 0;
   const int lane = threadIdx.x % kWarp;
-  const double unscale = 1 / lossScale.get<double>();
+  const double unscale = 1 / state.scale();
+  const bool anyFrozen = state.flags->anyFrozen;
   const auto chunk = tensors.chunk(index);
+  if (anyFrozen && state.isFrozen(chunk.entry.group)) return 0;
   const auto sumAs = [&](auto zero) {
     using T = decltype(zero);
     const T* grad = inGlobalMemory<T>(chunk.entry.grad) + chunk.begin;
@@ -52,9 +55,16 @@ WS_DEVICE double measureChunk(const AdamTensors& tensors, const Scalar& lossScal
                       : dtype == DType::Float16 ? sumAs(Half{})
                                                 : sumAs(BFloat16{});
     if (__all_sync(kAllLanes, sum < INFINITY)) return sum;
+    // Only a NaN gradient makes a NaN here, so bad batches need no second look.
+    if (__any_sync(kAllLanes, sum != sum)) {
+      if (lane == 0) state.noteNonFinite(chunk.entryIndex);
+      return NAN;
+    }
   }
   // In float64, which also tells a sum that overflowed from a square that did.
-  return sumOfSquares(chunk, unscale, lane, kWarp);
+  const double sum = sumOfSquares(chunk, unscale, lane, kWarp);
+  if (__any_sync(kAllLanes, !(sum < INFINITY)) && lane == 0) state.noteNonFinite(chunk.entryIndex);
+  return sum;
 }
 
 struct Measured {
@@ -62,20 +72,20 @@ struct Measured {
   WS_DEVICE void storeTotal(double total) const { *out = total; }
 };
 
-__global__ void __launch_bounds__(kBlock) measureGradients(AdamTensors tensors, Scalar lossScale, double* partials) {
+__global__ void __launch_bounds__(kBlock) measureGradients(AdamTensors tensors, AdamState state, double* partials) {
   awaitEarlierKernels();
-  const double sum = reduceBlock(measureChunk(tensors, lossScale));
+  const double sum = reduceBlock(measureChunk(tensors, state));
   if (threadIdx.x == 0) partials[blockIdx.x] = sum;
 }
 
 int64_t measuringBlocks(const AdamTensors& tensors) { return divideUp(tensors.chunkCount, kChunksPerMeasuringBlock); }
 
-__global__ void __launch_bounds__(512)
-    planOptimizerStep(AdamControl control, const double* partials, int64_t count, AdamPlan* plans) {
+__global__ void __launch_bounds__(512) planOptimizerStep(AdamControl control, AdamTensors tensors,
+                                                         const double* partials, int64_t count, AdamPlan* plans) {
   awaitEarlierKernels();
   __shared__ AdamDecision decision;
   const double sumOfSquares = sumPartials(partials, count);
-  if (threadIdx.x == 0) decision = control.decide(sumOfSquares);
+  if (threadIdx.x == 0) decision = control.decide(sumOfSquares, tensors);
   __syncthreads();
   for (int32_t group = threadIdx.x; group < control.groupCount; group += blockDim.x)
     plans[group] = control.plan(decision, group);
@@ -139,10 +149,11 @@ __global__ void __launch_bounds__(kUpdateThreads, 4)
     updateNarrow(AdamTensors tensors, const AdamPlan* plans, bool* overflowed) {
   awaitEarlierKernels();
   constexpr int N = 4, kScalarUnroll = 8;
-  const bool valuesWritten = plans->valuesWritten;
+  const bool valuesWritten = plans->valuesWritten, anyFrozen = plans->anyFrozen;
   const auto chunk = tensors.chunk(blockIdx.x);
   if (chunk.entry.wide) return;
   const AdamPlan& plan = plans[chunk.entry.group];
+  if (anyFrozen && plan.skip) return;
   const bool readsValues = valuesWritten || !chunk.entry.master;
   const int64_t packedEnd = chunk.begin + (chunk.entry.aligned ? chunk.length / N * N : 0),
                 end = chunk.begin + chunk.length;
@@ -196,7 +207,7 @@ void AdamMeasure::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
   const int64_t blocks = measuringBlocks(tensors);
   double* partials = stream.scratch<double>(blocks);
-  launch(stream, measureGradients, {blocks}, tensors, lossScale, partials);
+  launch(stream, measureGradients, {blocks}, tensors, state, partials);
   launch(stream, finishTotal<Measured>, {1, threadsToSum(blocks)}, Measured{out}, partials, blocks);
 }
 
@@ -204,9 +215,9 @@ void AdamOptimizerStep::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
   const int64_t blocks = control.needsNorm() && !measured ? measuringBlocks(tensors) : 0;
   const auto [plans, partials] = plansAnd<double>(stream, control.groupCount, blocks);
-  launch(stream, measureGradients, {blocks}, tensors, Scalar{control.lossScale}, partials);
+  launch(stream, measureGradients, {blocks}, tensors, AdamState(control), partials);
   const int threads = std::min(512, threadsToSum(std::max<int64_t>(blocks, control.groupCount)));
-  launch(stream, planOptimizerStep, {1, threads}, control, measured ? measured : partials,
+  launch(stream, planOptimizerStep, {1, threads}, control, tensors, measured ? measured : partials,
          measured ? int64_t(1) : blocks, plans);
   update<AdamAction::Step>(stream, tensors, plans);
 }

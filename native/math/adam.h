@@ -71,6 +71,8 @@ struct alignas(16) AdamPlan {
   bool valuesWritten;
   // The last step published 16-bit values rounded to e5m2, so finding such a value is no sign of a user's write.
   bool expectE5M2;
+  // Some group is frozen, so it pays to look at `skip` before loading anything.
+  bool anyFrozen;
   AdamCoefficients<double> wide;
 
   template <class W>
@@ -87,7 +89,7 @@ WS_INLINE double biasCorrection(double beta, double step) { return -expm1(step *
 
 struct AdamDecision {
   double step, gradFactor;
-  bool skip, valuesWritten, expectE5M2;
+  bool skip, valuesWritten, expectE5M2, anyFrozen;
 };
 
 WS_INLINE AdamPlan planAdam(AdamRule rule, AdamSettings settings, AdamDecision decision) {
@@ -111,7 +113,8 @@ WS_INLINE AdamPlan planAdam(AdamRule rule, AdamSettings settings, AdamDecision d
                                W(apex ? 1 : 1 / rootC2),
                                W(inside ? 0 : settings.eps)};
   };
-  return {coefficients(0.f), decision.skip, decision.valuesWritten, decision.expectE5M2, coefficients(0.0)};
+  return {coefficients(0.f),   decision.skip,      decision.valuesWritten,
+          decision.expectE5M2, decision.anyFrozen, coefficients(0.0)};
 }
 
 using AdamCopies = TypeList<Half, BFloat16, E5M2, float, double>;
@@ -121,6 +124,8 @@ struct alignas(16) AdamEntry {
   void *value, *grad, *m, *v, *master, *copy;
   int64_t size;
   int32_t firstChunk, group;
+  // Where the user listed the parameter in its group, for messages.
+  int32_t position;
   DType valueType, gradType, stateType, copyType;
   // Something in it is float64, so it is computed in double.
   bool wide;

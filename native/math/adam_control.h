@@ -3,80 +3,101 @@
 
 #include "math/adam.h"
 #include "math/fault.h"
+#include "math/loss_scale.h"
 
 namespace warpstep {
 
-// A float64 tensor, in the order of lib/optim/control.ts.
-struct AdamCounters {
-  double steps, skippedSteps, skipsInARow, stepsSinceRescale, publishedE5M2, gradNorm;
-};
-
-// An int32 tensor, in the order of lib/optim/control.ts.
-struct AdamFlags {
-  int32_t skipped;
-  // Set by whatever writes a 16-bit value; the second, for good, where writes cannot be seen.
-  int32_t valuesWritten, valuesUnwatched;
-};
-
-struct AdamControl {
-  AdamRule rule;
+// What both measuring the gradients and stepping need.
+struct AdamState {
   int32_t groupCount;
-  const AdamSettings* groups;
-  AdamCounters* counters;
+  AdamGroup* groups;
   Dense lossScale;
+  AdamFlags* flags;
+
+  WS_INLINE double scale() const { return WideFloats::load<double>(lossScale.data, lossScale.dtype, 0); }
+  WS_INLINE bool isFrozen(int32_t group) const { return groups[group].frozen != 0; }
+
+  // From any number of threads at once.
+  WS_INLINE void noteNonFinite(int32_t entryIndex) const {
+    const int32_t mark = INT32_MAX - entryIndex;
+    int32_t* first = &flags->firstNonFinite;
+#ifdef __CUDA_ARCH__
+    if (*first < mark) atomicMax(first, mark);
+#else
+    int32_t seen = 0;
+    while (seen < mark && !__atomic_compare_exchange_n(first, &seen, mark, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    }
+#endif
+  }
+};
+
+struct AdamControl : AdamState {
+  AdamRule rule;
+  AdamCounters* counters;
   double maxGradNorm;      // infinite for no clipping
   int64_t growthInterval;  // 0 for a fixed loss scale
   bool skipNonFinite, publishesE5M2;
-  AdamFlags* flags;
   // Optional; set if a collective failed, so that the gradients mean nothing.
   const int32_t* abandoned;
   FaultSink faults;
 
   static constexpr double kSkipsUntilDiverged = 100;
-  // Both a scale and its reciprocal stay normal float32 numbers.
-  static constexpr double kSmallestScale = 0x1p-126, kLargestScale = 0x1p126;
 
   WS_INLINE bool needsNorm() const { return skipNonFinite || maxGradNorm < INFINITY; }
-  WS_INLINE double scale() const { return WideFloats::load<double>(lossScale.data, lossScale.dtype, 0); }
 
   // Advances the counters and the loss scale. `sumOfSquares` is of the unscaled gradients, if needsNorm().
-  WS_INLINE AdamDecision decide(double sumOfSquares) const {
-    if (abandoned && *abandoned) {
-      flags->skipped = 1;
-      return {1, 0, true, false, false};
-    }
+  WS_INLINE AdamDecision decide(double sumOfSquares, const TableView<AdamEntry>& table) const {
+    const AdamFlags found = *flags;
     AdamCounters now = *counters;
     const double oldScale = scale(), norm = sqrt(sumOfSquares);
+    flags->firstNonFinite = 0;
+    if (abandoned && *abandoned) {
+      flags->skipped = 1;
+      return {1, 0, true, false, false, false};
+    }
     const bool skip = skipNonFinite && !(norm < INFINITY), expectE5M2 = now.publishedE5M2 != 0;
-    const double clip = maxGradNorm / (norm + 1e-6);
-    if (needsNorm()) now.gradNorm = norm;
     if (skip) {
       now.skippedSteps += 1;
       now.skipsInARow += 1;
-      now.stepsSinceRescale = 0;
       if (fmod(now.skipsInARow, kSkipsUntilDiverged) == 0) {
-        faults.raise(FaultKind::Diverged, 0, convert<int64_t>(now.skipsInARow), 0);
+        const int64_t culprit = int64_t(INT32_MAX) - found.firstNonFinite;
+        raiseDiverged(now.skipsInARow, culprit < table.entryCount ? table.entries + culprit : nullptr);
       }
     } else {
-      now.steps += 1;
+      now.step += 1;
       now.skipsInARow = 0;
       now.stepsSinceRescale += 1;
       now.publishedE5M2 = publishesE5M2;
+      flags->valuesWritten = 0;
     }
-    if (growthInterval > 0 && (skip || now.stepsSinceRescale >= double(growthInterval))) {
+    if (growthInterval > 0) {
+      const LossScaler scaler{oldScale, double(growthInterval), now};
+      WideFloats::store(lossScale.data, lossScale.dtype, 0,
+                        skip ? scaler.afterSkip(norm) : scaler.afterCleanStep(norm));
+    } else if (skip) {
       now.stepsSinceRescale = 0;
-      const double next = skip ? oldScale / 2 : oldScale * 2;
-      if (next >= kSmallestScale && next <= kLargestScale) WideFloats::store(lossScale.data, lossScale.dtype, 0, next);
     }
+    if (needsNorm()) now.gradNorm = norm;
     *counters = now;
-    const bool valuesWritten = flags->valuesWritten || flags->valuesUnwatched;
     flags->skipped = skip;
-    if (!skip) flags->valuesWritten = 0;
-    return {now.steps, (maxGradNorm < INFINITY && !(clip >= 1) ? clip : 1) / oldScale, skip, valuesWritten, expectE5M2};
+    const double clip = maxGradNorm / (norm + 1e-6);
+    const double gradFactor = (maxGradNorm < INFINITY && !(clip >= 1) ? clip : 1) / oldScale;
+    return {now.step, gradFactor, skip, found.valuesWritten || found.valuesUnwatched, expectE5M2, found.anyFrozen != 0};
   }
 
-  WS_INLINE AdamPlan plan(AdamDecision decision, int32_t group) const {
-    return planAdam(rule, groups[group], decision);
+  // Once for each group in each step, since it counts the steps that a frozen group sits out.
+  WS_INLINE AdamPlan plan(AdamDecision decision, int32_t index) const {
+    const AdamGroup group = groups[index];
+    if (group.frozen != 0 && !decision.skip) groups[index].frozenSteps += 1;
+    decision.skip |= group.frozen != 0;
+    decision.step -= group.frozenSteps;
+    return planAdam(rule, {group.lr, group.beta1, group.beta2, group.eps, group.weightDecay}, decision);
+  }
+
+  // Without a culprit, the gradient is in another rank's share.
+  WS_INLINE void raiseDiverged(double skips, const AdamEntry* culprit) const {
+    faults.raise(FaultKind::Diverged, culprit ? culprit->position + 1 : 0, convert<int64_t>(skips),
+                 culprit && groupCount > 1 ? culprit->group + 1 : 0);
   }
 };
 
@@ -84,7 +105,7 @@ struct AdamControl {
 struct AdamRequest {
   AdamAction action;
   AdamRule rule;
-  AdamSettings settings;  // but for lr
+  AdamSettings settings;  // its lr is unused
   Scalar lr, step, gradScale;
   // Optional. A step is skipped if it is set, an undo is skipped unless it is, and a reversible step sets it.
   Dense flag;
@@ -100,7 +121,7 @@ struct AdamRequest {
     }
     AdamSettings now = settings;
     now.lr = lr.get<double>();
-    return planAdam(rule, now, {count, 1 / gradScale.get<double>(), skip, true, false});
+    return planAdam(rule, now, {count, 1 / gradScale.get<double>(), skip, true, false, false});
   }
 
   // For an entry in which a reversible step left an element alone.

@@ -95,12 +95,23 @@ deviceTest('loadStateDict is strict, and changes nothing when it throws', async 
     [{ [key]: [1, 2] }, 'ERR_INVALID_ARGUMENT', /got \[1, 2\]/],
     [{ [key]: gone }, 'ERR_DISPOSED', new RegExp(key)],
     [{ extra: scalar(1) }, 'ERR_INVALID_ARGUMENT', /unexpected keys.*extra/],
-    [{ format_version: scalar(2, 'int32') }, 'ERR_BAD_CHECKPOINT', /format version 2.*upgrade/],
+    [{ format_version: scalar(3, 'int32') }, 'ERR_BAD_CHECKPOINT', /format version 3.*upgrade/],
   ];
   const faults = {
     norm: faultsAt('running_var'),
     optimizer: [
       ...faultsAt('state.3.exp_avg_sq'),
+      [{ frozen_steps: scalar([0, 7]) }, 'ERR_BAD_CHECKPOINT', /'frozen_steps' .*from 0 to 6, got 7/],
+      [
+        {
+          betas: scalar([
+            [0.5, 0.5],
+            [0.5, 1],
+          ]),
+        },
+        'ERR_BAD_CHECKPOINT',
+        /'betas' .*got 1/,
+      ],
       [{ step: scalar(-1) }, 'ERR_BAD_CHECKPOINT', /'step' .*got -1/],
       [{ loss_scale: scalar(0) }, 'ERR_BAD_CHECKPOINT', /'loss_scale' .*got 0/],
       [{ lr: scalar([0.1, NaN]) }, 'ERR_BAD_CHECKPOINT', /'lr' .*got NaN/],

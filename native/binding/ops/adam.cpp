@@ -27,11 +27,9 @@ AdamEntry readEntry(TableRows& rows) {
     wide |= array.dtype == DType::Float64;
     aligned &= reinterpret_cast<uintptr_t>(array.data) % std::min(16, 4 * sizeOf(array.dtype)) == 0;
   }
-  return {value.data,  grad.data,   m.data,
-          v.data,      master.data, copy.data,
-          size,        0,           int32_t(rows.count(kMaxGroups - 1)),
-          value.dtype, grad.dtype,  m.dtype,
-          copy.dtype,  wide,        aligned};
+  const auto group = int32_t(rows.count(kMaxGroups - 1)), position = int32_t(rows.count(INT32_MAX - 1));
+  return {value.data, grad.data, m.data,      v.data,     master.data, copy.data,  size, 0,
+          group,      position,  value.dtype, grad.dtype, m.dtype,     copy.dtype, wide, aligned};
 }
 
 AdamRule readRule(Call& call) { return {call.choice<AdamVariant>(), call.flag()}; }
@@ -41,10 +39,20 @@ Record* readRecords(Call& call, int64_t count) {
   return call.dense(count * (sizeof(Record) / sizeof(double)), kDouble).as<Record>();
 }
 
+AdamState readState(Call& call, const AdamTable& table) {
+  const auto groupCount = int32_t(call.count(kMaxGroups));
+  require(groupCount >= table.groupCount, "the table names more parameter groups than were given");
+  return {groupCount, readRecords<AdamGroup>(call, groupCount), call.dense(1, WideFloats::kMask),
+          call.dense(sizeof(AdamFlags) / sizeof(int32_t), only(DType::Int32)).as<AdamFlags>()};
+}
+
 }  // namespace
 
 WS_EXPORT_ENUM(AdamVariant);
 WS_EXPORT_ENUM(AdamAction);
+WS_EXPORT_ENUM(AdamCounters);
+WS_EXPORT_ENUM(AdamGroup);
+WS_EXPORT_ENUM(AdamFlags);
 
 WS_EXPORT(createAdamTable) {
   auto table = std::make_shared<AdamTable>();
@@ -61,25 +69,20 @@ WS_EXPORT(createAdamTable) {
 
 WS_EXPORT(adamMeasure) {
   Stream& stream = call.stream();
-  call.submit(AdamMeasure{call.object<AdamTable>().tensors(stream), call.scalar(), readRecords<double>(call, 1)});
+  auto& table = call.object<AdamTable>();
+  call.submit(AdamMeasure{table.tensors(stream), readState(call, table), readRecords<double>(call, 1)});
 }
 
 WS_EXPORT(adamOptimizerStep) {
   Stream& stream = call.stream();
   auto& table = call.object<AdamTable>();
-  const AdamRule rule = readRule(call);
-  const auto groupCount = int32_t(call.count(kMaxGroups));
-  require(groupCount >= table.groupCount, "the table names more parameter groups than were given");
-  const AdamControl control{rule,
-                            groupCount,
-                            readRecords<AdamSettings>(call, groupCount),
+  const AdamControl control{readState(call, table),
+                            readRule(call),
                             readRecords<AdamCounters>(call, 1),
-                            call.dense(1, WideFloats::kMask),
                             call.number(),
                             call.count(),
                             call.flag(),
                             call.flag(),
-                            call.dense(sizeof(AdamFlags) / sizeof(int32_t), only(DType::Int32)).as<AdamFlags>(),
                             call.optionalDense(1, only(DType::Int32)).as<int32_t>(),
                             call.faults()};
   call.submit(AdamOptimizerStep{table.tensors(stream), control, call.optionalDense(1, kDouble).as<double>()});

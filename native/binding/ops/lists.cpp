@@ -7,9 +7,11 @@ namespace {
 
 struct ListTable : Table<ListEntry> {
   int64_t flatSize = 0;
-  bool allPartnered = true;
+  bool allPartnered = true, narrow = true;
   uint32_t dtypes = 0;
 };
+
+bool isNarrow(const Dense& array) { return !array || sizeOf(array.dtype) <= 2; }
 
 }  // namespace
 
@@ -19,10 +21,15 @@ WS_EXPORT(createList) {
   std::vector<ListEntry> entries;
   while (rows.more()) {
     const int64_t size = rows.count();
-    const ListEntry entry{rows.dense(size, AnyType::kMask), rows.optionalDense(size, AnyType::kMask), rows.count(),
-                          size, 0};
+    const ListEntry entry{rows.dense(size, AnyType::kMask),
+                          rows.optionalDense(size, AnyType::kMask),
+                          rows.optionalDense(1, only(DType::Float64)).as<double>(),
+                          rows.count(),
+                          size,
+                          0};
     table->flatSize = std::max(table->flatSize, entry.flatOffset + size);
     table->allPartnered &= bool(entry.partner);
+    table->narrow &= isNarrow(entry.tensor) && isNarrow(entry.partner);
     table->dtypes |= only(entry.tensor.dtype);
     entries.push_back(entry);
   }
@@ -33,8 +40,9 @@ WS_EXPORT(createList) {
 WS_EXPORT(copyList) {
   Stream& stream = call.stream();
   auto& table = call.object<ListTable>();
-  const CopyList op{table.view(stream), call.optionalDense(table.flatSize, AnyType::kMask), call.flag(),
-                    call.optionalDense(1, only(DType::Int32))};
+  const Dense flat = call.optionalDense(table.flatSize, AnyType::kMask);
+  const CopyList op{table.view(stream), flat, call.flag(), call.optionalDense(1, only(DType::Int32)),
+                    table.narrow && isNarrow(flat)};
   require(op.flat || table.allPartnered, "expected a flat array");
   if (op.table.chunkCount > 0) call.submit(op);
 }

@@ -12,7 +12,7 @@ struct AdamTensors : TableView<AdamEntry> {
 // Σ (grad / lossScale)², for ranks that each hold a part of the gradients.
 struct AdamMeasure {
   AdamTensors tensors;
-  Scalar lossScale;
+  AdamState state;
   double* out;
 
   void runOnCpu() const;

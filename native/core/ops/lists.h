@@ -10,6 +10,8 @@ struct alignas(16) ListEntry {
   Dense tensor;
   // What it is copied to or from: a tensor of its own, or a place in one flat array that is named at launch.
   Dense partner;
+  // Optional. While it is not 0, a copy leaves this entry out.
+  const double* skipIf;
   int64_t flatOffset;
   int64_t size;
   int32_t firstChunk;
@@ -22,6 +24,8 @@ struct CopyList {
   Dense flat;
   bool intoTensors;
   Dense skipIf;
+  // No element at either end has more than 2 bytes.
+  bool narrow;
 
   struct Ends {
     Dense to, from;
@@ -33,7 +37,9 @@ struct CopyList {
         flat ? flat.from(chunk.entry.flatOffset + chunk.begin) : chunk.entry.partner.from(chunk.begin);
     return intoTensors ? Ends{tensor, partner} : Ends{partner, tensor};
   }
-  WS_INLINE bool skipped() const { return skipIf && *skipIf.as<int32_t>() != 0; }
+  WS_INLINE bool skips(const ListEntry& entry) const {
+    return (skipIf && *skipIf.as<int32_t>() != 0) || (entry.skipIf && *entry.skipIf != 0);
+  }
 
   void runOnCpu() const;
   void runOnCuda(cuda::Stream& stream) const;
