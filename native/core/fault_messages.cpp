@@ -18,6 +18,9 @@ Error describe(const FaultRecord& fault) {
               "indexSelect: expected indices to be in [0, " + limit + "), got " + value + " at position " + position};
     case FaultKind::AdamStep:
       return {"ERR_INVALID_ARGUMENT", "adamStep: expected step to be at least 1, got " + value};
+    case FaultKind::BoxLabel:
+      return {"ERR_INVALID_LABEL", "matchAnchors: expected labels to be below " + limit +
+                                       " (the number of classes), got " + value + " in image " + position};
     case FaultKind::Diverged:
       break;
   }

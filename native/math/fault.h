@@ -11,6 +11,7 @@ enum class FaultKind : int32_t {
   SoftmaxLabel,  // the same
   Index,         // position: place in the indices; value: index; limit: rows
   AdamStep,      // value: the step count
+  BoxLabel,      // position: image; value: label; limit: classes
   Diverged,      // value: steps skipped in a row
 };
 

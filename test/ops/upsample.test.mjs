@@ -1,0 +1,92 @@
+import * as ws from 'warpstep';
+import { assertClose, assertInvalid, assertSame } from '../helpers/assertions.mjs';
+import { cpuTest, deviceTest } from '../helpers/devices.mjs';
+import { Random } from '../helpers/random.mjs';
+import { makeTensor, readValues } from '../helpers/tensors.mjs';
+import { sizeOf } from '../reference/layout.mjs';
+import { nearestSources } from '../reference/upsample.mjs';
+
+const CHANNELS_LAST = [0, 2, 3, 1];
+const LAYOUTS = [{}, { order: CHANNELS_LAST }, { offset: 1 }, { order: CHANNELS_LAST, offset: 1 }, { step: 2 }];
+// Doubling; a pyramid's odd sizes; shrinking; one pixel; and sizes at which float32 and exact indices differ.
+const CASES = [
+  [
+    [2, 16, 3, 4],
+    [6, 8],
+  ],
+  [
+    [1, 3, 5, 20],
+    [9, 40],
+  ],
+  [
+    [2, 6, 4, 7],
+    [7, 13],
+  ],
+  [
+    [1, 8, 9, 5],
+    [4, 16],
+  ],
+  [
+    [3, 4, 1, 1],
+    [5, 3],
+  ],
+  [
+    [1, 1, 14, 26],
+    [46, 22],
+  ],
+];
+
+deviceTest('upsampleNearest2d repeats rows and columns as PyTorch does', async (t, device) => {
+  const x = ws.tensor([1, 2, 3, 4], { shape: [1, 1, 2, 2], device });
+  t.deepEqual(await readValues(ws.upsampleNearest2d(x, { size: 3 })), [1, 1, 2, 1, 1, 2, 3, 3, 4]);
+});
+
+for (const dtype of ['float32', 'bfloat16', 'float64', 'uint8']) {
+  deviceTest(`upsampleNearest2d copies the nearest ${dtype} in any layout`, async (t, device) => {
+    const random = new Random(1);
+    for (const [shape, size] of CASES) {
+      const values = random.values(sizeOf(shape), dtype);
+      const wanted = nearestSources(shape, size).map((source) => values[source]);
+      for (const layout of LAYOUTS) {
+        const result = ws.upsampleNearest2d(makeTensor(values, { shape, dtype, device, ...layout }), { size });
+        t.deepEqual(result.shape, [...shape.slice(0, 2), ...size]);
+        t.is(result.strides[3], layout.order ? shape[1] : 1);
+        assertSame(t, await readValues(result), wanted, JSON.stringify({ shape, layout }));
+      }
+    }
+  });
+}
+
+for (const dtype of ['float32', 'float16', 'bfloat16', 'float64']) {
+  deviceTest(`the ${dtype} gradient of upsampleNearest2d sums over the copies`, async (t, device) => {
+    const random = new Random(2);
+    for (const [shape, size] of CASES) {
+      const sources = nearestSources(shape, size);
+      const upstream = random.values(sources.length, dtype);
+      const [wanted, scale] = [0, 1].map(() => Array(sizeOf(shape)).fill(0));
+      sources.forEach((source, index) => {
+        wanted[source] += upstream[index];
+        scale[source] += Math.abs(upstream[index]);
+      });
+      const weights = makeTensor(upstream, { shape: [...shape.slice(0, 2), ...size], dtype, device });
+      for (const layout of LAYOUTS.slice(0, 2)) {
+        const x = ws.parameter(makeTensor(wanted, { shape, dtype, device, ...layout }));
+        ws.gradients([x], () => ws.sum(ws.mul(ws.upsampleNearest2d(x.value, { size }), weights)));
+        assertClose(t, await readValues(x.grad), wanted, { dtype, scale, label: JSON.stringify({ shape, layout }) });
+      }
+    }
+  });
+}
+
+deviceTest('upsampleNearest2d takes an empty batch', async (t, device) => {
+  const x = ws.parameter(ws.zeros([0, 3, 2, 2], { device }));
+  const loss = ws.gradients([x], () => ws.sum(ws.upsampleNearest2d(x.value, { size: 4 })));
+  t.is(await loss.item(), 0);
+});
+
+cpuTest('upsampleNearest2d names a bad argument', (t, device) => {
+  const resizing = (shape, options) => () => ws.upsampleNearest2d(ws.zeros(shape, { device }), options);
+  assertInvalid(t, resizing([3, 2, 2], { size: 4 }), /shape of x .*\[N, C, H, W\]/);
+  assertInvalid(t, resizing([1, 1, 0, 2], { size: 4 }), /height and width of x/);
+  for (const size of [undefined, 0, 1.5, [4], [4, -1]]) assertInvalid(t, resizing([1, 1, 2, 2], { size }), /size/);
+});
