@@ -24,18 +24,19 @@ export function defineOp<Arguments extends unknown[], Result>(
 
 /**
  * Describes an op's gradient, right after its forward pass and only if an argument needs one. It asks `node` for the
- * arguments' gradients, saves what it will read, and calls `node.derive`.
+ * arguments' gradients, saves what it will read (the launch's temporaries are still there), and calls `node.derive`.
  */
 export type Derivative<Result> = (node: Node, result: Result) => void;
 
 /** For an op whose result is piecewise constant, such as indices or truth values. */
 export const NO_GRADIENT_NEEDED: Derivative<unknown> = () => undefined;
 
-function run<T>(op: string, place: Place, body: (call: Launch) => T): T {
+function run<T>(op: string, place: Place, body: (call: Launch) => T, after?: (result: T) => void): T {
   const call = new Launch(op, place);
   try {
     const result = body(call);
     call.finish();
+    after?.(result);
     return result;
   } finally {
     call.dispose();
@@ -63,9 +64,9 @@ export function launch<T>(
   }
   recording.active = undefined;
   try {
-    const result = run(op, place, body);
-    if (records) tape.record(new Node(op, tracked), (node) => derivative?.(node, result));
-    return result;
+    return run(op, place, body, (result) => {
+      if (records) tape.record(new Node(op, tracked), (node) => derivative?.(node, result));
+    });
   } finally {
     recording.active = tape;
   }

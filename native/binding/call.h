@@ -60,6 +60,7 @@ class Call {
   Dense optionalDense(int64_t count, uint32_t dtypes) { return skipAbsent() ? Dense{} : dense(count, dtypes); }
   Located denseOnAnyDevice(int64_t count, uint32_t dtypes);
   Strided destination(uint32_t dtypes) { return readStrided(dtypes, true); }
+  Strided source(uint32_t dtypes) { return readStrided(dtypes, false); }
   // Of the shape of `like`.
   Strided source(uint32_t dtypes, const Strided& like);
   Scalar scalar();

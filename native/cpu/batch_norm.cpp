@@ -131,7 +131,7 @@ void BatchNormOutput::runOnCpu() const {
                              relu = relu](int64_t channel, int64_t index) {
         W y = maps[channel].affine(convert<W>(from[index]));
         if constexpr (decltype(adds)::value) y += convert<W>(skip[index]);
-        to[index] = convert<Out>(activate(y, relu));
+        to[index] = convert<Out>(rectifyIf(y, relu));
       });
     });
     if (mask) storeMask(out.as<Out>(), shape.size(), mask.as<uint8_t>());

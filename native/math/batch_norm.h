@@ -45,7 +45,7 @@ WS_INLINE bool passesRelu(W y) {
 }
 
 template <class W>
-WS_INLINE W activate(W y, bool relu) {
+WS_INLINE W rectifyIf(W y, bool relu) {
   return !relu | passesRelu(y) ? y : W(0);
 }
 
@@ -70,7 +70,7 @@ struct ChannelMap {
     return (x - mean) * scale + shift;
 #endif
   }
-  WS_INLINE W forward(W x, bool relu) const { return activate(affine(x), relu); }
+  WS_INLINE W forward(W x, bool relu) const { return rectifyIf(affine(x), relu); }
   // The gradient before the ReLU, whose mask is recomputed rather than stored.
   WS_INLINE W gate(W dy, W x, bool relu) const { return !relu | passesRelu(affine(x)) ? dy : W(0); }
 };

@@ -1,1 +1,3 @@
-export {};
+export { conv2d, type ConvOptions } from './conv2d.js';
+export { maxPool2d, type PoolOptions } from './max-pool.js';
+export type { Pair } from './windows.js';

@@ -16,7 +16,7 @@ WS_DEVICE uint8_t activatePack(W (&values)[N], bool relu) {
 #pragma unroll
   for (int j = 0; j < N; ++j) {
     bits |= unsigned(passesRelu(values[j])) << j;
-    values[j] = activate(values[j], relu);
+    values[j] = rectifyIf(values[j], relu);
   }
   return uint8_t(bits);
 }
