@@ -1,4 +1,4 @@
-import type { FileId, Slot, StreamId } from '../binding.js';
+import type { DeviceIndex, FileId, Handle, Slot, StreamId } from '../binding.js';
 
 export interface CudaInfo {
   /** 1000 × major + 10 × minor; 0 without a driver. */
@@ -16,7 +16,12 @@ export interface DeviceCalls {
   blasVersion(): number;
   ncclVersion(path: string): number;
 
+  /** Blocks until the device's queued work is done or the time is up, and throws the late errors found by then. */
+  throwLateErrors(device: DeviceIndex, patienceMs: number): void;
+
   // Files, written in the order of a CPU stream
+  /** The file at this path, which must end in .partial, is removed when the handle is released or its thread ends. */
+  ownPartialFile(path: string): Handle<'partialFile'>;
   wrapFile(descriptor: number): FileId;
   writeFile(stream: StreamId, file: FileId, position: number, count: number, source: Slot): void;
   /** The errno of the first write that failed, or 0. */

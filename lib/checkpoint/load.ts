@@ -3,6 +3,7 @@ import { expectOptions, expectText } from '../runtime/arguments.js';
 import { refuseInCapture, WOULD_FREEZE } from '../runtime/capture.js';
 import { type Device, type Place, placeOf } from '../runtime/device.js';
 import { WarpstepError } from '../runtime/errors.js';
+import { strict } from '../runtime/strict.js';
 import { upload } from '../tensor/host-transfer.js';
 import { createTensor, Tensor } from '../tensor/tensor.js';
 import { makeView } from '../tensor/view.js';
@@ -84,7 +85,7 @@ async function readCheckpoint(path: string, options: { device?: Device } | undef
 }
 
 /** Reads a safetensors file onto a device. The whole header is checked before any tensor is allocated. */
-export function load(path: string, options?: { device?: Device }): Promise<Checkpoint> {
+export const load = strict(function load(path: string, options?: { device?: Device }): Promise<Checkpoint> {
   refuseInCapture(OP, WOULD_FREEZE);
   return readCheckpoint(path, options);
-}
+});

@@ -9,14 +9,17 @@ import {
   readFileSync,
   readlinkSync,
   realpathSync,
-  rmSync,
   statSync,
 } from 'node:fs';
 import { open, readdir, rename, rm, stat } from 'node:fs/promises';
 import { hostname } from 'node:os';
 import { basename, dirname, isAbsolute, join } from 'node:path';
 import { promisify } from 'node:util';
+import type { Handle } from '../../binding.js';
+import { native } from '../runtime/addon.js';
 import { invalid, show } from '../runtime/errors.js';
+import { Owned } from '../runtime/owned.js';
+import { PARTIAL_END, PARTIAL_START } from './partial.js';
 
 // In /proc/PID/stat, counted from the field after the name.
 const START_TIME_FIELD = 19;
@@ -46,22 +49,25 @@ function writerName(pid: number): string {
 
 const tagOf = (text: string) => createHash('sha256').update(text).digest('hex').slice(0, 12);
 
-export const isPartialFile = (path: string): boolean => /^\.warpstep-.*\.partial$/.test(basename(path));
-
 export class Replacement {
   readonly descriptor: number;
   readonly #target: string;
   readonly #prefix: string;
   readonly #partial: string;
+  readonly #removal: Owned<Handle>;
 
   constructor(path: string) {
     const existing = statSync(path, { throwIfNoEntry: false });
     if (path.endsWith('/') || (existing && !existing.isFile()))
       throw invalid('save', `expected path to name a regular file, got ${show(path)}`);
     this.#target = realTarget(path);
-    this.#prefix = `.warpstep-${tagOf(basename(this.#target))}-`;
+    this.#prefix = `${PARTIAL_START}${tagOf(basename(this.#target))}-`;
     const writer = `${tagOf(hostname())}-${writerName(process.pid)}`;
-    this.#partial = join(dirname(this.#target), `${this.#prefix}${writer}-${randomBytes(4).toString('hex')}.partial`);
+    this.#partial = join(
+      dirname(this.#target),
+      `${this.#prefix}${writer}-${randomBytes(4).toString('hex')}${PARTIAL_END}`,
+    );
+    this.#removal = new Owned(native.ownPartialFile(this.#partial));
     this.descriptor = openSync(this.#partial, 'wx', existing ? 0o600 : 0o666);
     if (existing) fchmodSync(this.descriptor, existing.mode);
   }
@@ -84,7 +90,7 @@ export class Replacement {
       await rename(this.#partial, this.#target);
     } finally {
       closeSync(this.descriptor);
-      rmSync(this.#partial, { force: true });
+      this.#removal.dispose();
     }
     const directory = await open(dirname(this.#target));
     await directory.sync().finally(() => directory.close());

@@ -9,6 +9,7 @@ import { show, unexpected } from '../runtime/errors.js';
 import { Owned, Resources } from '../runtime/owned.js';
 import { startAll } from '../runtime/promises.js';
 import { streamFor } from '../runtime/stream.js';
+import { strict } from '../runtime/strict.js';
 import { copy } from '../tensor/copy.js';
 import { BYTES } from '../tensor/dtype.js';
 import { slice } from '../tensor/reshaping.js';
@@ -105,10 +106,14 @@ async function writeContents(descriptor: number, path: string, header: Buffer, v
  * Writes a safetensors file, atomically, with the values as they are at the call. If it fails, the previous file stays
  * whole; a failure of the file system rejects with Node's own error, such as ENOSPC.
  */
-export function save(path: string, tensors: StateDict, options?: { metadata?: Record<string, string> }): Promise<void> {
+export const save = strict(function save(
+  path: string,
+  tensors: StateDict,
+  options?: { metadata?: Record<string, string> },
+): Promise<void> {
   refuseInCapture(OP, WOULD_WAIT);
   return saveOutsideCapture(path, tensors, options);
-}
+});
 
 async function saveOutsideCapture(...[path, tensors, options]: Parameters<typeof save>): Promise<void> {
   expectText(OP, 'path', path);

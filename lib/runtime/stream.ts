@@ -3,7 +3,8 @@ import { native } from './addon.js';
 import { callSynchronous, type Synchronous } from './arguments.js';
 import { Capture, refuseInCapture, WOULD_WAIT } from './capture.js';
 import { CPU, type Device, type Place, placeOf } from './device.js';
-import { disposed, invalid, unexpected } from './errors.js';
+import { disposed, invalid, unexpected, type WarpstepError } from './errors.js';
+import { noteInUse, placesInUse } from './exit.js';
 import { Owned } from './owned.js';
 import { expectAtMost, strict, strictClass } from './strict.js';
 
@@ -57,6 +58,7 @@ export class Stream implements Disposable {
     this.#stream = new Owned(
       foreignAddress === undefined ? native.createStream(index) : native.wrapStream(index, foreignAddress),
     );
+    noteInUse(this.place);
   }
 
   /** Wraps a cudaStream_t that another library owns, and must keep until this is disposed. */
@@ -138,6 +140,17 @@ export const currentStream = strict(function currentStream(device?: Device): Str
   return currentOn(placeOf('currentStream', device));
 });
 
+/** `withStream` without its wait. */
+export function onStream<T>(stream: Stream, fn: () => T): T {
+  const outer = currentOn(stream.place);
+  current.set(stream.place, stream);
+  try {
+    return fn();
+  } finally {
+    current.set(stream.place, outer);
+  }
+}
+
 /**
  * Runs `fn` with `stream` as the current stream of its device. `stream` first waits for the current stream. To use the
  * results outside, wait for an event that it records.
@@ -145,18 +158,24 @@ export const currentStream = strict(function currentStream(device?: Device): Str
 export const withStream = strict(function withStream<T>(stream: Stream, fn: Synchronous<T>): T {
   const op = 'withStream';
   if (!(stream instanceof Stream)) throw unexpected(op, 'stream', 'a Stream', stream);
-  const outer = currentOn(stream.place);
-  native.waitForStream(stream.target(op), outer.target(op));
-  current.set(stream.place, stream);
-  try {
-    return callSynchronous(op, fn);
-  } finally {
-    current.set(stream.place, outer);
-  }
+  native.waitForStream(stream.target(op), streamFor(op, stream.place));
+  return onStream(stream, () => callSynchronous(op, fn));
 });
 
-/** Resolves when every stream of the device has done the work queued so far, or rejects with its late error. */
+/**
+ * Resolves when every stream has done the work queued so far: those of `device`, or else of every device that this
+ * thread has used. It takes all the late errors of that work, and rejects with the first.
+ */
 export const synchronize = strict(function synchronize(device?: Device): Promise<void> {
   refuseInCapture('synchronize', WOULD_WAIT);
-  return native.synchronizeDevice(placeOf('synchronize', device).index);
+  const first = placeOf('synchronize', device);
+  const others = device === undefined ? [...placesInUse].filter((place) => place !== first) : [];
+  if (others.length === 0) return native.synchronizeDevice(first.index);
+  return Promise.allSettled([first, ...others].map(({ index }) => native.synchronizeDevice(index))).then((outcomes) => {
+    const errors = outcomes.flatMap((outcome) =>
+      outcome.status === 'rejected' ? [outcome.reason as WarpstepError] : [],
+    );
+    for (const { code, message } of errors.slice(1)) errors[0].message += `\nAlso ${code}: ${message}`;
+    if (errors.length > 0) throw errors[0];
+  });
 });

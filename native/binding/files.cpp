@@ -32,7 +32,23 @@ struct File : Object {
   std::shared_ptr<Output> output;
 };
 
+// A worker that is terminated runs no more JavaScript, but its objects are still closed.
+struct PartialFile : Object {
+  std::string path;
+
+  void close() override { unlink(path.c_str()); }
+};
+
 }  // namespace
+
+WS_EXPORT(ownPartialFile) {
+  auto file = std::make_shared<PartialFile>();
+  file->path = call.string().c_str();
+  const std::string ending = ".partial";
+  require(file->path.size() > ending.size() && file->path.substr(file->path.size() - ending.size()) == ending,
+          "expected the path of a partial file");
+  call.returnsHandle(file);
+}
 
 WS_EXPORT(wrapFile) {
   auto file = std::make_shared<File>();

@@ -14,6 +14,7 @@ import { basename, dirname, join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 import { promisify } from 'node:util';
+import { Worker } from 'node:worker_threads';
 import * as ws from 'warpstep';
 import { assertRejects } from '../helpers/assertions.mjs';
 import { cpuTest, deviceTest, gpuTest } from '../helpers/devices.mjs';
@@ -155,4 +156,15 @@ cpuTest("another host's partial file is removed once it has lain still for an ho
   utimesSync(join(dirname(path), foreign), longAgo, longAgo);
   await saveValue(path, 3, device);
   assertAlone(t, path);
+});
+
+deviceTest('a worker that is terminated in a save leaves the old file, and nothing else', async (t, device) => {
+  const path = checkpointPath(t);
+  await saveValue(path, 1, device);
+  const worker = new Worker(fixture('stall-in-save.mjs'), { workerData: { path, device } });
+  await once(worker, 'message');
+  t.is(readdirSync(dirname(path)).length, 2);
+  await worker.terminate();
+  assertAlone(t, path);
+  t.is(await loadValue(path), 1);
 });

@@ -1,4 +1,5 @@
 import { ALL_SIZES, assertRanksFail, naming, rankTests } from '../helpers/ranks.mjs';
+import { until } from '../helpers/ranks-launcher.mjs';
 import { assertSurvival, startTraining } from '../helpers/ranks-survival.mjs';
 
 const CODE = 'ERR_PEER_LOST';
@@ -26,11 +27,12 @@ rankTests(
 rankTests(
   { cpu: [2] },
   {
-    async 'a process with stuck replays that nobody waits for still exits'(t, world) {
+    async 'a process with stuck replays that nobody waits for still exits, and says why they failed'(t, world) {
       await startTraining(world);
       await world.ranks[0].run(({ step }) => step.replay());
       await world.ranks[1].kill();
-      t.is(await world.ranks[0].finish(), 0);
+      t.is(await world.ranks[0].finish(), 1);
+      t.true(await until(() => /warpstep: ERR_PEER_LOST: .*rank 1 is gone/.test(world.ranks[0].output)));
     },
   },
 );

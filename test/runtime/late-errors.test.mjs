@@ -94,3 +94,25 @@ gpuTest('a fault belongs to its device', async (t, gpu) => {
   t.is(await ws.full([1], 3, { device: 'cpu' }).item(), 3);
   await assertFault(t, ws.synchronize(gpu));
 });
+
+deviceTest('synchronize takes the faults of every stream, so that a save after it is written', async (t, device) => {
+  const group = await ws.initProcessGroup({ worldSize: 1, device });
+  t.teardown(() => group.close());
+  const [logits, labels] = [ws.zeros([64, 2], { device }), ws.full([64], 5, { dtype: 'int32', device })];
+  const path = checkpointPath(t);
+  for (let round = 0; round < 10; round++) {
+    ws.withStream(group.stream, () => ws.softmaxFocalLoss(logits, labels).dispose());
+    for (let step = 0; step < 100; step++) ws.softmaxFocalLoss(logits, labels).dispose();
+    await assertRejects(t, ws.synchronize(device), 'ERR_INVALID_LABEL');
+    await ws.save(path, { round: ws.full([], round, { device }) });
+    t.is(await (await ws.load(path, { device })).tensors.round.item(), round);
+  }
+});
+
+gpuTest('with no device named, synchronize takes the faults of all of them', async (t, gpu) => {
+  queueFault(gpu, 6);
+  queueFault('cpu', 7);
+  const { message } = await assertFault(t, ws.synchronize(), 6);
+  t.regex(message, /got 7 /);
+  await t.notThrowsAsync(ws.save(checkpointPath(t), { x: ws.zeros([1], { device: gpu }) }));
+});

@@ -15,8 +15,12 @@ deviceTest('workers may be terminated mid-step, mid-read and mid-capture', async
   t.deepEqual(rest, { exitCodes: [1, 1, 1, 1], after: before, inNewWorker: before });
 });
 
-deviceTest('a worker’s faults and memory are its own', async (t, device) => {
-  t.deepEqual(await fixtureResult(t, FIXTURE, ['separate', device]), { exitCode: 0, value: 3, allocatedBytes: 4 });
+deviceTest('a worker’s faults and memory are its own, and one that it never took is its error', async (t, device) => {
+  t.deepEqual(await fixtureResult(t, FIXTURE, ['separate', device]), {
+    code: 'ERR_INVALID_ARGUMENT',
+    value: 3,
+    allocatedBytes: 4,
+  });
 });
 
 deviceTest('the process may exit while workers are busy', async (t, device) => {

@@ -1,7 +1,7 @@
 // A family is a rank and whatever it has started: the POSIX process group that the rank leads, named by its pid.
 import { readdirSync, readlinkSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { isPartialFile } from '../../checkpoint/replacement.js';
+import { isPartialFile } from '../../checkpoint/partial.js';
 
 const POLL_MS = 20;
 
