@@ -34,7 +34,18 @@ const KINDS = 'a typed array, or numbers, bigints or booleans in nested arrays';
 // JavaScript arrays give out at about this length.
 const MAX_NESTED = 2 ** 27;
 
+/** A view whose buffer has been transferred or has shrunk away shows a length of 0, and would pass for empty. */
+export function expectAttached(op: string, name: string, view: ArrayBufferView): void {
+  try {
+    // Each of these throws for such a view.
+    if (view.byteLength === 0 && types.isTypedArray(view)) view.at(0);
+  } catch {
+    throw invalid(op, `expected ${name} to have its memory, got a view whose buffer has been detached or has shrunk`);
+  }
+}
+
 function fromTypedArray(op: string, data: NodeJS.TypedArray): HostValues {
+  expectAttached(op, 'data', data);
   let array = data;
   if (types.isUint16Array(data)) array = new Int32Array(data);
   else if (types.isUint32Array(data)) array = BigInt64Array.from(data, BigInt);
@@ -49,30 +60,71 @@ function isRow(value: unknown): value is ArrayLike<unknown> {
   return Array.isArray(value) || types.isTypedArray(value);
 }
 
-function flatten(op: string, data: unknown): { leaves: Leaf[]; shape: Shape; firstRow: unknown } {
+interface Flattened {
+  leaves: Leaf[];
+  shape: Shape;
+  /** The innermost arrays. */
+  rows: ArrayLike<unknown>[];
+}
+
+function flatten(op: string, data: unknown): Flattened {
   const shape: number[] = [];
-  let firstRow: unknown;
   for (let level = data; isRow(level); level = level[0]) {
-    firstRow = level;
     if (shape.push(level.length) > MAX_RANK)
       throw invalid(op, `expected data to have at most ${MAX_RANK} dims, got more`);
   }
   if (sizeOf(shape) > MAX_NESTED)
     throw invalid(op, `nested arrays hold at most 2^27 values, got shape ${show(shape)}; use a typed array`);
   const leaves: Leaf[] = [];
+  const rows: ArrayLike<unknown>[] = [];
   const visit = (value: unknown, dim: number): void => {
     if (dim === shape.length) {
       if (typeof value !== 'number' && typeof value !== 'bigint' && typeof value !== 'boolean')
         throw unexpected(op, 'data', KINDS, value);
       leaves.push(value);
-    } else if (isRow(value) && value.length === shape[dim]) {
-      for (let i = 0; i < value.length; i++) visit(value[i], dim + 1);
-    } else {
-      throw unexpected(op, `every row of data at depth ${dim}`, `an array of length ${shape[dim]}`, value);
+      return;
     }
+    if (ArrayBuffer.isView(value)) expectAttached(op, 'each row of data', value);
+    if (!isRow(value) || value.length !== shape[dim])
+      throw unexpected(op, `every row of data at depth ${dim}`, `an array of length ${shape[dim]}`, value);
+    if (dim === shape.length - 1) rows.push(value);
+    for (let i = 0; i < value.length; i++) visit(value[i], dim + 1);
   };
   visit(data, 0);
-  return { leaves, shape, firstRow };
+  return { leaves, shape, rows };
+}
+
+const kindOf = (row: unknown) => (ArrayBuffer.isView(row) ? (row as NodeJS.TypedArray)[Symbol.toStringTag] : 'Array');
+
+/** What becomes of a number in each dtype that a row can set, float64 aside. */
+const STORED: Partial<Record<DType, (value: number) => number>> = {
+  float32: Math.fround,
+  // It is there wherever Float16Array is.
+  float16: (value) => (Math as unknown as { f16round(value: number): number }).f16round(value),
+  int64: (value) => (Math.abs(value) < 2 ** 63 ? Math.trunc(value) : 0),
+  int32: (value) => value | 0,
+  int16: (value) => (value << 16) >> 16,
+  int8: (value) => (value << 24) >> 24,
+  uint8: (value) => value & 0xff,
+};
+
+/** The first row sets the dtype, which must not change the values of rows of other kinds. */
+function expectRowsFit(op: string, rows: Flattened['rows'], dtype: DType): void {
+  const stored = STORED[dtype];
+  if (!stored) return;
+  const firstKind = kindOf(rows[0]);
+  for (const row of rows) {
+    // Plain numbers are float32 by default, so that rounding is expected of them.
+    if (kindOf(row) === firstKind || (dtype === 'float32' && Array.isArray(row))) continue;
+    const changed = Array.from(row, Number).find(
+      (value) => stored(value) !== value && !Object.is(stored(value), value),
+    );
+    if (changed !== undefined)
+      throw invalid(
+        op,
+        `expected each value of data to fit ${dtype}, the dtype of its first row, got ${changed}; pass a dtype that holds them all`,
+      );
+  }
 }
 
 function toInt64(op: string, leaf: Leaf): bigint {
@@ -85,7 +137,7 @@ function toInt64(op: string, leaf: Leaf): bigint {
 /** `target` is the dtype that the values are meant for, if that is known. */
 export function hostValues(op: string, data: unknown, target?: DType): HostValues {
   if (types.isTypedArray(data)) return fromTypedArray(op, data);
-  const { leaves, shape, firstRow } = flatten(op, data);
+  const { leaves, shape, rows } = flatten(op, data);
   if (leaves.some((leaf) => typeof leaf === 'bigint')) {
     return {
       array: BigInt64Array.from(leaves, (leaf) => toInt64(op, leaf)),
@@ -95,11 +147,13 @@ export function hostValues(op: string, data: unknown, target?: DType): HostValue
     };
   }
   const allBooleans = leaves.length > 0 && leaves.every((leaf) => typeof leaf === 'boolean');
+  const [firstRow] = rows;
   const naturalDType = types.isTypedArray(firstRow)
     ? fromTypedArray(op, firstRow).dtype
     : allBooleans
       ? 'bool'
       : 'float32';
+  if (target === undefined) expectRowsFit(op, rows, naturalDType);
   const numbers = leaves as number[];
   return (target ?? naturalDType) === 'float32'
     ? { array: new Float32Array(numbers), dtype: 'float32', naturalDType, shape }
