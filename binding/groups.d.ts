@@ -1,21 +1,27 @@
 import type { DeviceIndex, GroupId, Slot, StreamId } from '../binding.js';
 
 export interface GroupCalls {
-  /** `key` is 32 bytes. Rank 0 listens at once, on any free port if given 0. */
+  /**
+   * Rank 0 listens at once, on any free port if given 0. It alone gives a challenge of 32 bytes, and the answers that
+   * admit the ranks, 32 bytes for each.
+   */
   createGroup(
     device: DeviceIndex,
     rank: number,
     worldSize: number,
     address: string,
     port: number,
-    key: Uint8Array,
     timeoutMs: number,
+    challenge?: Uint8Array,
+    answers?: Uint8Array,
   ): GroupId;
-  /** The port of the group's rendezvous, and the address at which this rank reaches it from. */
+  /** The port of the group's rendezvous, and the address from which this rank reaches it. */
   groupEndpoint(group: GroupId): { port: number; localAddress: string };
-  connectGroup(group: GroupId, ncclPath: string): Promise<void>;
-  /** Waits until every rank has come with the same description. */
-  agree(group: GroupId, description: string): void;
+  /** Waits for rank 0 to listen, and gives its challenge in hexadecimal. */
+  fetchChallenge(group: GroupId): Promise<[string]>;
+  connectGroup(group: GroupId, answer: Uint8Array, ncclPath: string): Promise<void>;
+  /** Waits until every rank has come with the same description, and gives every rank's note. */
+  agree(group: GroupId, description: string, note: string): string[];
   /** Ranks' calls are matched by the order in which they take their turns. `agree` takes its own. */
   takeTurn(group: GroupId): number;
   /** Agrees off the JavaScript thread, after the stream's queued work, and gives every rank's note. */

@@ -6,7 +6,7 @@ import type { Place } from '../runtime/device.js';
 import { codesOf } from '../runtime/enums.js';
 import { messageOf, WarpstepError } from '../runtime/errors.js';
 import type { Owned } from '../runtime/owned.js';
-import { streamFor } from '../runtime/stream.js';
+import { type Stream, streamFor } from '../runtime/stream.js';
 import { copy, fill } from '../tensor/copy.js';
 import { segment, allocateView, slot, type View } from '../tensor/view.js';
 
@@ -22,9 +22,18 @@ export interface CollectiveOptions {
   failed?: View;
 }
 
+/** Work that is queued behind whichever call the ranks next agree on, if all their notes allow it. */
+export interface Rider {
+  offer(): string;
+  accept(notes: readonly string[]): void;
+}
+
 export class Communicator {
   /** Set on the device when a collective did not finish, so that work queued behind it can leave state alone. */
   readonly failed: View;
+  /** The group's own, for collectives that overlap with compute. */
+  stream: Stream | undefined;
+  rider: Rider | undefined;
   #closed = false;
 
   constructor(
@@ -47,11 +56,13 @@ export class Communicator {
   }
 
   /** Waits until every rank has come to the same call. `body` then queues its collectives, the same on all ranks. */
-  together(op: string, what: string, body: () => void): void {
+  together(op: string, what: string, body: (notes: readonly string[]) => void): void {
     this.expectOpen(op);
-    if (this.group) native.agree(this.group.id, `${op} ${what}${Capture.active ? ' in a capture' : ''}`);
+    const description = `${op} ${what}${Capture.active ? ' in a capture' : ''}`;
+    const notes = this.group ? native.agree(this.group.id, description, this.rider?.offer() ?? '') : [];
     try {
-      body();
+      body(notes);
+      this.rider?.accept(notes);
     } catch (error) {
       this.dropOut(op, error);
       throw error;

@@ -1,5 +1,6 @@
 import type { GroupId } from '../../binding.js';
-import { launch } from '../ops/gateway.js';
+import { type Derivative, launch } from '../ops/gateway.js';
+import { mul } from '../ops/general/index.js';
 import { resultOf } from '../ops/launch.js';
 import { Operands } from '../ops/operands.js';
 import { native } from '../runtime/addon.js';
@@ -7,14 +8,18 @@ import { expectArray, expectChoice, expectNumber, expectOptions, INTEGER, intege
 import { refuseInCapture, WOULD_WAIT } from '../runtime/capture.js';
 import { type Device, type Place, placeOf } from '../runtime/device.js';
 import { invalid, unexpected } from '../runtime/errors.js';
+import { variable, worldSizeVariable } from '../runtime/launcher.js';
 import { Owned } from '../runtime/owned.js';
 import { Stream, streamFor } from '../runtime/stream.js';
+import { makeReadOnly, strict, strictClass } from '../runtime/strict.js';
+import { copy } from '../tensor/copy.js';
 import { type DType, DTYPES, NUMBERS } from '../tensor/dtype.js';
-import { overlaps } from '../tensor/overlap.js';
+import { findOverlap, overlaps } from '../tensor/overlap.js';
 import { expectWithinLimits } from '../tensor/shape.js';
 import type { Tensor } from '../tensor/tensor.js';
-
+import type { View } from '../tensor/view.js';
 import { describeList, fuse, reducedAs } from './buckets.js';
+import { answerTo, newAdmission } from './challenge.js';
 import { type CollectiveOptions, Communicator, REDUCE_OPS, type ReduceOp } from './communicator.js';
 import { GROUP_OPTIONS, planRendezvous, type ProcessGroupOptions, type Rendezvous } from './rendezvous.js';
 
@@ -22,11 +27,18 @@ const REDUCIBLE = NUMBERS.filter((dtype) => dtype !== 'int16');
 
 function createGroup(
   place: Place,
-  { rank, worldSize, address, port, key, timeoutMs }: Rendezvous,
+  { rank, worldSize, address, port, token, timeoutMs }: Rendezvous,
 ): Owned<GroupId> | undefined {
-  return worldSize === 1
-    ? undefined
-    : new Owned(native.createGroup(place.index, rank, worldSize, address, port, key, timeoutMs));
+  if (worldSize === 1) return undefined;
+  const { challenge, answers } = rank === 0 ? newAdmission(token, worldSize) : {};
+  return new Owned(native.createGroup(place.index, rank, worldSize, address, port, timeoutMs, challenge, answers));
+}
+
+/** Whether two of the views may have elements in common. */
+function anyAlias(views: readonly View[]): boolean {
+  const storages = new Set(views.map(({ storage }) => storage));
+  if (storages.size === views.length && !views.some(({ storage }) => storage.foreign)) return false;
+  return findOverlap(views, views.length) !== undefined;
 }
 
 /**
@@ -52,7 +64,8 @@ export class ProcessGroup implements AsyncDisposable {
     this.device = place.name;
     this.#rendezvous = rendezvous;
     this.communicator = new Communicator(place, this.rank, this.worldSize, group);
-    this.stream = new Stream(place.name);
+    this.stream = this.communicator.stream = new Stream(place.name);
+    makeReadOnly('ProcessGroup', this as ProcessGroup, ['rank', 'worldSize', 'device', 'stream']);
   }
 
   /** @internal */
@@ -62,7 +75,11 @@ export class ProcessGroup implements AsyncDisposable {
     group = createGroup(place, rendezvous),
   ): Promise<ProcessGroup> {
     try {
-      if (group) await native.connectGroup(group.id, rendezvous.ncclPath);
+      if (group) {
+        const { token, rank, ncclPath } = rendezvous;
+        const [challenge] = await native.fetchChallenge(group.id);
+        await native.connectGroup(group.id, answerTo(Buffer.from(challenge, 'hex'), token, rank), ncclPath);
+      }
       return new ProcessGroup(place, rendezvous, group);
     } catch (error) {
       group?.dispose();
@@ -75,7 +92,7 @@ export class ProcessGroup implements AsyncDisposable {
     return new Operands(op, this.communicator.place);
   }
 
-  /** [d0, ...] becomes [worldSize * d0, ...] in rank order; a scalar becomes [worldSize]. Any dtype. */
+  /** [d0, ...] becomes [worldSize * d0, ...] in rank order; a scalar becomes [worldSize]. Any dtype. The gradient of `x` is summed over every rank's loss. */
   allGather(x: Tensor, options?: { out?: Tensor }): Tensor {
     const op = 'allGather';
     const operands = this.#operands(op);
@@ -86,17 +103,24 @@ export class ProcessGroup implements AsyncDisposable {
       ...input.shape.slice(1),
     ]);
     const given = operands.optionalWritten('out', out, [input.dtype], shape);
-    return launch(operands, (call) => {
-      const send = given && overlaps(given, input) ? call.copyOf(input) : call.input(input);
-      const receive = call.output(given) ?? call.allocate(shape, input.dtype);
-      this.communicator.together(op, describeList([input]), () => {
-        this.communicator.run(op, op, send, receive);
-      });
-      return resultOf(out, receive);
-    });
+    return launch(
+      operands,
+      (call) => {
+        const send = given && overlaps(given, input) ? call.copyOf(input) : call.input(input);
+        const receive = call.output(given) ?? call.allocate(shape, input.dtype);
+        this.communicator.together(op, describeList([input]), () => {
+          this.communicator.run(op, op, send, receive);
+        });
+        return resultOf(out, receive);
+      },
+      (node, result) => {
+        const gradient = node.gradientOf(input);
+        node.derive(result, (upstream) => gradient?.add(this.reduceScatter(upstream.total()).reshape(input.shape)));
+      },
+    );
   }
 
-  /** [worldSize * d0, ...] is reduced across ranks ('sum' unless told), and each gets its [d0, ...]. */
+  /** [worldSize * d0, ...] is reduced across ranks ('sum' unless told), and each gets its [d0, ...]. Sums and means have a gradient. */
   reduceScatter(x: Tensor, options?: { op?: ReduceOp; out?: Tensor }): Tensor {
     const op = 'reduceScatter';
     const operands = this.#operands(op);
@@ -107,16 +131,27 @@ export class ProcessGroup implements AsyncDisposable {
       throw unexpected(op, 'the shape of x', `[a multiple of ${this.worldSize}, ...]`, input.shape);
     const shape = input.shape.with(0, input.shape[0] / this.worldSize);
     const given = operands.optionalWritten('out', chosen.out, [input.dtype], shape);
-    return launch(operands, (call) => {
-      const dtype = reducedAs(input.dtype, reduction);
-      const send = dtype === input.dtype ? call.input(input) : call.copyOf(input, undefined, dtype);
-      const result = given ?? call.allocate(shape, input.dtype);
-      const receive = call.output(result, { dtype });
-      this.communicator.together(op, `(${reduction}) ${describeList([input])}`, () => {
-        this.communicator.run(op, op, send, receive, { reduction });
+    const derivative: Derivative<Tensor> = (node, result) => {
+      const gradient = node.gradientOf(input);
+      node.derive(result, (upstream) => {
+        const share = reduction === 'mean' ? mul(upstream.total(), 1 / this.worldSize) : upstream.total();
+        gradient?.add(this.allGather(share));
       });
-      return resultOf(chosen.out, result);
-    });
+    };
+    return launch(
+      operands,
+      (call) => {
+        const dtype = reducedAs(input.dtype, reduction);
+        const send = dtype === input.dtype ? call.input(input) : call.copyOf(input, undefined, dtype);
+        const result = given ?? call.allocate(shape, input.dtype);
+        const receive = call.output(result, { dtype });
+        this.communicator.together(op, `(${reduction}) ${describeList([input])}`, () => {
+          this.communicator.run(op, op, send, receive, { reduction });
+        });
+        return resultOf(chosen.out, result);
+      },
+      reduction === 'sum' || reduction === 'mean' ? derivative : undefined,
+    );
   }
 
   #inPlace(
@@ -130,9 +165,18 @@ export class ProcessGroup implements AsyncDisposable {
     const views = Array.isArray(x)
       ? [...new Set(expectArray<Tensor>(op, 'x', x).map((tensor, i) => operands.written(`x[${i}]`, tensor, dtypes)))]
       : [operands.written('x', x, dtypes)];
+    const aliased = views.length > 1 && anyAlias(views);
+    const ordersValues = options.reduction === 'min' || options.reduction === 'max';
+    if (aliased && ordersValues && views.some(({ flags }) => flags !== views[0].flags))
+      throw invalid(
+        op,
+        `expected x to have no negated view when its tensors share memory and op is '${options.reduction}', got one`,
+      );
     launch(operands, (call) => {
-      const plain = views.map((view) => call.output(view, { preserve: true }));
+      // Aliases are all read before any is written, so that an element that two of them share is reduced once too.
+      const plain = views.map((view) => (aliased ? call.copyOf(view) : call.output(view, { preserve: true })));
       fuse(op, this.communicator, op, plain, options, call)();
+      if (aliased) for (const [i, view] of views.entries()) copy(op, view, plain[i]);
     });
   }
 
@@ -231,13 +275,17 @@ export class ProcessGroup implements AsyncDisposable {
   }
 }
 
+strictClass(ProcessGroup, { internal: ['connect'], sealed: {} });
+
 let defaultGroup: ProcessGroup | undefined;
 
 /**
- * Joins the other ranks. Options default to RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT and WARPSTEP_TOKEN;
- * with none set, it is a world of one. The first open group is the default for layers and optimizers.
+ * Joins the other ranks. Options default to what the launcher says; with no launcher, it is a world of one. The first
+ * open group is the default for layers and optimizers.
  */
-export async function initProcessGroup(options?: ProcessGroupOptions): Promise<ProcessGroup> {
+export const initProcessGroup = strict(async function initProcessGroup(
+  options?: ProcessGroupOptions,
+): Promise<ProcessGroup> {
   const op = 'initProcessGroup';
   refuseInCapture(op, WOULD_WAIT);
   const chosen = expectOptions(op, options, GROUP_OPTIONS);
@@ -245,10 +293,14 @@ export async function initProcessGroup(options?: ProcessGroupOptions): Promise<P
   const group = await ProcessGroup.connect(place, await planRendezvous(chosen));
   if (!defaultGroup || defaultGroup.communicator.closed) defaultGroup = group;
   return group;
-}
+});
 
-/** The default group unless given; null for this rank alone. Left out with WORLD_SIZE > 1 and no group yet, it throws. */
 export interface GroupOption {
+  /**
+   * The ranks to work with, or null for this rank alone. In a job of several ranks with no group open, leaving it out
+   * throws.
+   * @defaultValue the first open group
+   */
   group?: ProcessGroup | null;
 }
 
@@ -257,10 +309,11 @@ export function resolveGroup(op: string, option: unknown): { place?: Place; comm
   if (option === null) return {};
   const group = option ?? (defaultGroup?.communicator.closed ? undefined : defaultGroup);
   if (group === undefined) {
-    if (!(Number(process.env.WORLD_SIZE) > 1)) return {};
+    const name = worldSizeVariable();
+    if (!(Number(variable(name)) > 1)) return {};
     throw invalid(
       op,
-      'WORLD_SIZE is above 1 but no process group is open; await initProcessGroup() first, or pass group: null',
+      `${name} is above 1 but no process group is open; await initProcessGroup() first, or pass group: null`,
     );
   }
   if (!(group instanceof ProcessGroup)) throw unexpected(op, 'group', 'a ProcessGroup or null', group);

@@ -2,6 +2,7 @@ import { existsSync, readdirSync } from 'node:fs';
 import type { CudaInfo } from '../../binding/devices.js';
 import { native } from './addon.js';
 import { unexpected, WarpstepError } from './errors.js';
+import { scheduler, variable } from './launcher.js';
 import { strict } from './strict.js';
 
 /** `'cuda'` is this rank's GPU. */
@@ -55,10 +56,13 @@ export function gpuPlace(op: string, index: number, advice = ''): Place {
   return (gpus[index] ??= { name: `cuda:${index}`, index });
 }
 
+/** The index of this rank's GPU. */
 function localRank(op: string): number {
-  const text = process.env.LOCAL_RANK ?? '';
-  if (!/^\d{0,4}$/.test(text)) throw unexpected(op, 'LOCAL_RANK', 'a whole number', text);
-  return Number(text);
+  const name = variable('LOCAL_RANK') === undefined ? scheduler()?.localRank : 'LOCAL_RANK';
+  const text = variable(name) ?? '0';
+  if (!/^\d{1,4}$/.test(text)) throw unexpected(op, name ?? 'LOCAL_RANK', 'a whole number', text);
+  // A scheduler may show each task only the GPUs that it was given, as srun's --gpus-per-task does.
+  return name === 'LOCAL_RANK' ? Number(text) : Number(text) % Math.max(1, cudaInfo().gpus.length);
 }
 
 function parse(op: string, name: string, device: unknown): Place {

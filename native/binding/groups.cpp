@@ -15,6 +15,26 @@ std::unique_ptr<group::Transport> transportFor([[maybe_unused]] Device& device,
   return cpu::createTransport();
 }
 
+std::vector<group::Digest> digests(Call& call, size_t count) {
+  const auto [data, bytes] = call.bytes();
+  require(bytes == count * sizeof(group::Digest), "expected 32 bytes for each digest");
+  std::vector<group::Digest> all(count);
+  memcpy(all.data(), data, bytes);
+  return all;
+}
+
+std::string hexOf(const std::string& bytes) {
+  std::string hex;
+  for (const uint8_t byte : bytes) hex += {"0123456789abcdef"[byte >> 4], "0123456789abcdef"[byte & 15]};
+  return hex;
+}
+
+Napi::Array toJs(Napi::Env env, const Notes& notes) {
+  auto array = Napi::Array::New(env);
+  for (uint32_t rank = 0; rank < notes.size(); ++rank) array[rank] = notes[rank];
+  return array;
+}
+
 // Returns a promise of what `body` returns on a thread of its own. `after` then runs on the JavaScript thread.
 void promiseOf(
     Call& call, Group& group, std::function<Notes(group::Session&)> body, std::function<void()> after = [] {}) {
@@ -36,9 +56,7 @@ void promiseOf(
       [outcome, after, env = call.env()] {
         if (outcome->failure) throw *outcome->failure;
         after();
-        auto notes = Napi::Array::New(env);
-        for (const auto& note : outcome->notes) notes[notes.Length()] = note;
-        return notes;
+        return toJs(env, outcome->notes);
       });
 }
 
@@ -57,15 +75,15 @@ WS_EXPORT(ncclVersion) {
 
 WS_EXPORT(createGroup) {
   Device& device = call.device();
-  group::Membership membership{
-      int(call.count(1023)), int(call.count(1024)), {call.string(), int(call.count(65535))}, {}, {}};
-  const auto [key, keyBytes] = call.bytes();
-  require(keyBytes == membership.key.size() && membership.rank < membership.worldSize,
-          "expected a 32-byte key and a rank in the world");
-  std::copy_n(key, keyBytes, membership.key.begin());
-  membership.timeout = std::chrono::milliseconds(call.count(int64_t(1) << 40));
+  const group::Membership membership{int(call.count(1023)),
+                                     int(call.count(1024)),
+                                     {call.string(), int(call.count(65535))},
+                                     std::chrono::milliseconds(call.count(int64_t(1) << 40))};
+  require(membership.rank < membership.worldSize, "expected a rank in the world");
+  std::optional<group::Admission> admission;
+  if (membership.rank == 0) admission = {digests(call, 1)[0], digests(call, membership.worldSize)};
   call.returnsHandle(std::make_shared<Group>(
-      device, std::make_shared<group::Session>(device, membership, transportFor(device, membership.hub))));
+      device, std::make_shared<group::Session>(device, membership, admission, transportFor(device, membership.hub))));
 }
 
 WS_EXPORT(groupEndpoint) {
@@ -76,22 +94,28 @@ WS_EXPORT(groupEndpoint) {
   call.returns(endpoint);
 }
 
+WS_EXPORT(fetchChallenge) {
+  promiseOf(call, call.object<Group>(),
+            [](group::Session& session) { return Notes{hexOf(session.channel().fetchChallenge())}; });
+}
+
 WS_EXPORT(connectGroup) {
   auto& group = call.object<Group>();
+  const group::Digest answer = digests(call, 1)[0];
   const std::string libraryPath = call.string();
   group.beginConnecting();
-  promiseOf(call, group, [libraryPath](group::Session& session) { return session.connect(libraryPath), Notes{}; });
+  promiseOf(call, group, [=](group::Session& session) { return session.connect(answer, libraryPath), Notes{}; });
 }
 
 WS_EXPORT(agree) {
   auto& session = call.object<Group>().session();
-  const std::string description = call.string();
+  const std::string description = call.string(), note = call.string();
   // A worker that is being terminated can run no JavaScript, and its thread cannot end while it waits here.
   const auto isTerminated = [env = call.env()] {
     napi_value result = nullptr;
     return napi_coerce_to_bool(env, env.Undefined(), &result) != napi_ok;
   };
-  session.agree(session.takeTurn(), description, "", std::nullopt, isTerminated);
+  call.returns(toJs(call.env(), session.agree(session.takeTurn(), description, note, std::nullopt, isTerminated)));
 }
 
 WS_EXPORT(takeTurn) { call.returnsNumber(double(call.object<Group>().session().takeTurn())); }
@@ -144,7 +168,7 @@ WS_EXPORT(collective) {
 WS_EXPORT(closeGroup) {
   auto& group = call.object<Group>();
   group.dropGraphs();
-  promiseOf(call, group, [](group::Session& session) { return session.leave(), Notes{}; });
+  promiseOf(call, group, [](group::Session& session) { return session.leave(), session.awaitAbort(), Notes{}; });
 }
 
 }  // namespace warpstep::binding

@@ -47,8 +47,22 @@ void waitUntil(group::Session& session, const Done& done) {
 
 __global__ void noteFinished(group::Signals* signals, int32_t* failed) {
   awaitEarlierKernels();
-  if (*static_cast<volatile int32_t*>(&signals->aborted)) *failed = 1;
+  const volatile group::Signals* latest = signals;
+  if (latest->aborted || latest->graphsDiffer) *failed = 1;
   atomicAdd(reinterpret_cast<unsigned long long*>(&signals->finished), 1);
+}
+
+// A max over the ranks turns this pair into the highest number and minus the lowest.
+__global__ void offerGraphNumber(int64_t* pair, int64_t number) {
+  awaitEarlierKernels();
+  pair[0] = number;
+  pair[1] = -number;
+}
+
+__global__ void compareGraphNumbers(const int64_t* pair, volatile group::Signals* signals) {
+  awaitEarlierKernels();
+  // An aborted collective leaves any values.
+  if (pair[0] != -pair[1] && !signals->aborted) signals->graphsDiffer = 1;
 }
 
 int ncclTypeOf(DType dtype) {
@@ -88,6 +102,9 @@ class NcclTransport final : public group::Transport {
     nccl_ = &Nccl::load(libraryPath);
     rank_ = membership.rank;
     prepare();
+    session.reportLateOnceSet(
+        {signals_, &signals().graphsDiffer},
+        {"ERR_COLLECTIVE_MISMATCH", "the ranks disagree: they replayed different graphs with collectives"});
     Nccl::UniqueId id{};
     if (membership.rank == 0) expect(nccl_->getUniqueId(&id), kStart);
     const auto patience = patienceOf(session);
@@ -123,6 +140,24 @@ class NcclTransport final : public group::Transport {
     }
   }
 
+  // NCCL pairs collectives by their order alone, so different graphs of like shapes would give wrong sums.
+  void compareGraphs(group::Session& session, warpstep::Stream& anyStream, uint64_t graph) override {
+    auto& stream = static_cast<Stream&>(anyStream);
+    try {
+      activate(device_);
+      int64_t* pair = stream.scratch<int64_t>(2);
+      cuda::launch(stream, offerGraphNumber, {1, 1}, pair, int64_t(graph));
+      call(session, "a capture", [&] {
+        require(communicator_ != nullptr, "the group is not connected");
+        return nccl_->allReduce(pair, pair, 2, ncclTypeOf(DType::Int64), ncclOpOf(Reduction::Max), communicator_,
+                                stream.handle());
+      });
+      cuda::launch(stream, compareGraphNumbers, {1, 1}, pair, &signals());
+    } catch (...) {
+      session.throwFailure(currentError());
+    }
+  }
+
   std::optional<Error> asyncFailure() override {
     const std::unique_lock lock(mutex_, std::try_to_lock);
     int state = Nccl::kSuccess;
@@ -147,6 +182,8 @@ class NcclTransport final : public group::Transport {
     // Loading a kernel for its first launch can wait for the device, which a collective may then be holding.
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, noteFinished));
+    check(cudaFuncGetAttributes(&attributes, offerGraphNumber));
+    check(cudaFuncGetAttributes(&attributes, compareGraphNumbers));
     check(cudaGetSymbolAddress(&trialBytes_, trialBytes));
     trialStream_ = createStreamHandle();
   } catch (const Error& error) {
@@ -204,10 +241,16 @@ class NcclTransport final : public group::Transport {
 }  // namespace
 
 std::unique_ptr<group::Transport> createTransport(warpstep::Device& device, const group::Endpoint& hub) {
-  // Connecting at the start leaves no later call that could wait for a peer. A job that meets on loopback stays there.
   // Set here, on the JavaScript thread, since the environment must not change while that thread reads it.
-  setenv("NCCL_RUNTIME_CONNECT", "0", 0);
-  if (hub.address.rfind("127.", 0) == 0 || hub.address == "::1") setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  const auto setUnlessSet = [](const char* name, const char* value) { setenv(name, value, 0); };
+  // Connecting at the start leaves no later call that could wait for a peer.
+  setUnlessSet("NCCL_RUNTIME_CONNECT", "0");
+  // Groups have streams of their own, and could deadlock if devices ran their kernels in different orders.
+  setUnlessSet("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
+  // An NVSwitch adds in no fixed order, so its sums can differ from one call to the next.
+  setUnlessSet("NCCL_NVLS_ENABLE", "0");
+  // A job that meets on loopback stays there.
+  if (hub.address.rfind("127.", 0) == 0 || hub.address == "::1") setUnlessSet("NCCL_SOCKET_IFNAME", "lo");
 
   return std::make_unique<NcclTransport>(device.index());
 }

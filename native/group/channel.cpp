@@ -1,8 +1,12 @@
 #include "group/channel.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace warpstep::group {
+
+// An attempt gives up after a second, as when its first packet is lost.
+constexpr int kConnectRetries = 6;
 
 std::string nameRanks(int worldSize, const std::function<bool(int)>& pick) {
   std::string names;
@@ -24,21 +28,47 @@ std::string Channel::localAddress() {
   return connection_ ? connection_->localEndpoint().address : membership_.hub.address;
 }
 
-void Channel::join() {
-  const auto deadline = Clock::now() + membership_.timeout;
-  const auto& [rank, worldSize, hub, key, timeout] = membership_;
-  std::unique_lock lock(mutex_);
-  while (!connection_) {
-    lock.unlock();
-    auto connection = tryConnect(hub);
-    lock.lock();
+std::unique_ptr<Connection> Channel::reachHub(Clock::time_point deadline) {
+  for (;;) {
+    auto connection = tryConnect(membership_.hub);
+    std::unique_lock lock(mutex_);
     if (failure_) throw *failure_;
-    connection_ = std::move(connection);
-    if (connection_) break;
-    if (Clock::now() > deadline) throw failLocked(timedOut("rank 0", {"initProcessGroup on " + hub.text(), timeout}));
+    if (Clock::now() > deadline)
+      throw failLocked(timedOut("rank 0", {"initProcessGroup on " + membership_.hub.text(), membership_.timeout}));
+    if (connection) return connection;
     changed_.wait_for(lock, kTick);
   }
-  connection_->send({FrameType::Hello, rank, uint64_t(worldSize), 0, {key.begin(), key.end()}});
+}
+
+std::string Channel::fetchChallenge() {
+  const auto deadline = Clock::now() + membership_.timeout;
+  const auto connection = reachHub(deadline);
+  connection->send({FrameType::Challenge});
+  for (;;) {
+    pollfd interest = connection->interest();
+    poll(&interest, 1, int(kTick.count()));
+    connection->flush();
+    const auto frames = connection->receive(kMaxPayloadBeforeJoining);
+    if (!frames.empty() && frames[0].type == FrameType::Challenge) return frames[0].payload;
+    std::lock_guard lock(mutex_);
+    if (failure_) throw *failure_;
+    if (!frames.empty() || connection->hasEnded() || connection->silence() > kSilenceLimit)
+      throw failLocked(lostPeer());
+    if (Clock::now() > deadline) throw failLocked(timedOut("rank 0", {"initProcessGroup", membership_.timeout}));
+  }
+}
+
+void Channel::join(const Digest& answer) {
+  const auto deadline = Clock::now() + membership_.timeout;
+  const auto& [rank, worldSize, hub, timeout] = membership_;
+  // The hub listened a moment ago, so it is not waited for again.
+  auto connection = tryConnect(hub);
+  for (int retries = 0; !connection && retries < kConnectRetries; ++retries) connection = tryConnect(hub);
+  std::unique_lock lock(mutex_);
+  if (failure_) throw *failure_;
+  if (!connection) throw failLocked(lostPeer());
+  connection_ = std::move(connection);
+  connection_->send({FrameType::Hello, rank, uint64_t(worldSize), 0, {answer.begin(), answer.end()}});
   thread_ = std::thread([this] {
     try {
       serve();
@@ -103,11 +133,13 @@ void Channel::serve() {
     lock.lock();
     if (ended) continue;
 
-    if (progress.launched != told.launched || progress.finished != told.finished || now >= nextHeartbeat) {
+    const bool moved = progress.launched != told.launched || progress.finished != told.finished ||
+                       progress.position.steps != told.position.steps;
+    if (moved || now >= nextHeartbeat) {
       told = progress;
       nextHeartbeat = now + kHeartbeat;
-      connection_->send(
-          {FrameType::Progress, membership_.rank, told.launched, told.finished, std::to_string(told.history)});
+      const std::string position(reinterpret_cast<const char*>(&told.position), sizeof(Position));
+      connection_->send({FrameType::Progress, membership_.rank, told.launched, told.finished, position});
     }
     connection_->flush();
     for (Frame& frame : connection_->receive(kMaxPayload)) handle(frame);
@@ -125,8 +157,10 @@ void Channel::handle(Frame& frame) {
     rounds_.try_emplace({frame.a, frame.b}, membership_.worldSize).first->second[frame.rank] = std::move(frame.payload);
   } else if (frame.type == FrameType::Failure && !failure_) {
     failure_ = failureOf(frame);
-  } else if (frame.type == FrameType::Progress) {
-    static_cast<Progress&>(peers_[frame.rank]) = {frame.a, frame.b, strtoull(frame.payload.c_str(), nullptr, 10)};
+  } else if (frame.type == FrameType::Progress && frame.payload.size() == sizeof(Position)) {
+    Progress& progress = peers_[frame.rank];
+    progress = {frame.a, frame.b, {}};
+    memcpy(static_cast<void*>(&progress.position), frame.payload.data(), sizeof(Position));
   } else if (frame.type == FrameType::Left) {
     noteLeft(frame.rank);
   }

@@ -7,6 +7,7 @@
 #include <optional>
 #include <thread>
 
+#include "group/sequence.h"
 #include "group/socket.h"
 
 namespace warpstep::group {
@@ -14,12 +15,12 @@ namespace warpstep::group {
 struct Membership {
   int rank, worldSize;
   Endpoint hub;
-  Key key;
   milliseconds timeout;
 };
 
 struct Progress {
-  uint64_t launched = 0, finished = 0, history = 0;
+  uint64_t launched = 0, finished = 0;
+  Position position;
 };
 
 struct Peer : Progress {
@@ -42,8 +43,10 @@ class Channel {
   const Membership& membership() const { return membership_; }
   std::string localAddress();
 
+  // Waits for the hub. It has a connection of its own, so the answer may take as long as JavaScript is busy.
+  std::string fetchChallenge();
   // Returns when every rank has joined.
-  void join();
+  void join(const Digest& answer);
   struct Deadline {
     const std::string& call;
     milliseconds patience;
@@ -63,6 +66,7 @@ class Channel {
 
  private:
   using Parts = std::vector<std::optional<std::string>>;
+  std::unique_ptr<Connection> reachHub(Clock::time_point deadline);
   void serve();
   void handle(Frame& frame);
   void noteLeft(int rank);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <future>
 #include <list>
 #include <utility>
 
@@ -30,16 +31,13 @@ class Group final : public Object {
 
   void launch(Stream& stream, const Collective& collective) {
     require(&stream.device() == &device_, "the group and the stream are on different devices");
-    const Graph::ReplayHook hook{[session = session_] { session->expectHealthy(); },
-                                 [session = session_, id = ++collectives_] { session->countLaunch(id); }};
     if (Graph* graph = stream.capturing()) {
-      const auto expired = [](const auto& known) { return known.expired(); };
-      graphs_.remove_if(expired);
-      if (graphs_.empty() || graphs_.back().lock().get() != graph) graphs_.push_back(share(*graph));
-      graph->onEachReplay(hook);
+      graphs_.remove_if([](const auto& known) { return known.expired(); });
+      if (graphs_.empty() || graphs_.back().lock().get() != graph) beginGraph(stream, *graph);
+      graph->onEachReplay({[] {}, [session = session_] { session->countLaunch(); }});
     } else {
-      hook.before();
-      hook.onceCertain();
+      session_->expectHealthy();
+      session_->countLaunch();
     }
     session_->transport().launch(*session_, stream, collective);
   }
@@ -59,18 +57,27 @@ class Group final : public Object {
     }
   }
 
+  // The session's destructor waits for the abort, so at the end of a script every group starts its own first.
   void close() override {
     dropGraphs();
     session_->leave();
-    calls_.clear();
   }
 
  private:
+  void beginGraph(Stream& lane, Graph& graph) {
+    const uint64_t number = ++graphCount_;
+    graphs_.push_back(share(graph));
+    graph.onEachReplay({[session = session_] { session->expectHealthy(); },
+                        [session = session_, number] { session->sequence().noteReplay(number); }});
+    session_->transport().compareGraphs(*session_, lane, number);
+  }
+
   Device& device_;
   std::shared_ptr<group::Session> session_;
   bool connecting_ = false;
-  uint64_t collectives_ = 0;
+  uint64_t graphCount_ = 0;
   std::list<std::weak_ptr<Graph>> graphs_;
+  // Last, so that they end before the session that they use.
   std::list<std::future<void>> calls_;
 };
 

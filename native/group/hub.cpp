@@ -9,21 +9,21 @@ constexpr milliseconds kTimeToSayHello{10000}, kTimeToFlush{2000};
 constexpr size_t kSpareVisitors = 128;
 
 // Takes the same time wherever the first difference is.
-bool matches(const std::string& offered, const Key& key) {
-  if (offered.size() != key.size()) return false;
+bool matches(const std::string& offered, const Digest& expected) {
+  if (offered.size() != expected.size()) return false;
   volatile char difference = 0;
-  for (size_t i = 0; i < key.size(); ++i) difference = difference | (offered[i] ^ key[i]);
+  for (size_t i = 0; i < expected.size(); ++i) difference = difference | (offered[i] ^ expected[i]);
   return difference == 0;
 }
 
 }  // namespace
 
-Hub::Hub(const Endpoint& endpoint, int worldSize, const Key& key)
-    : key_(key),
+Hub::Hub(const Endpoint& endpoint, Admission admission)
+    : admission_(std::move(admission)),
       listener_(listenOn(endpoint)),
       port_(listener_->localEndpoint().port),
-      members_(worldSize),
-      roster_(worldSize, '\0') {
+      members_(admission_.answers.size()),
+      roster_(members_.size(), '\0') {
   thread_ = std::thread([this] { ignoringErrors([&] { serve(); }); });
 }
 
@@ -84,12 +84,16 @@ void Hub::greet(Visitor& visitor, const Frame& hello) {
         failureFrame({"ERR_INVALID_ARGUMENT", "initProcessGroup: rank 0 turned this process away: " + reason}));
   };
   const std::string rank = std::to_string(hello.rank);
+  const auto& [challenge, answers] = admission_;
+  if (hello.type == FrameType::Challenge)
+    return connection->send({FrameType::Challenge, 0, 0, 0, {challenge.begin(), challenge.end()}});
   if (hello.type != FrameType::Hello) return;
-  if (!matches(hello.payload, key_)) return refuse("its token differs from the job's");
+  if (size_t(hello.rank) >= members_.size())
+    return refuse("there is no rank " + rank + " at the job's world size, " + std::to_string(members_.size()));
+  if (!matches(hello.payload, answers[hello.rank])) return refuse("its token differs from the job's");
   if (hello.a != members_.size()) {
     return refuse("the job's world size is " + std::to_string(members_.size()) + ", not " + std::to_string(hello.a));
   }
-  if (size_t(hello.rank) >= members_.size()) return refuse("there is no rank " + rank);
   if (roster_[hello.rank]) return refuse("rank " + rank + " has already joined, so it is a duplicate");
   roster_[hello.rank] = 1;
   for (const auto& news : badNews_) connection->send(news);
@@ -103,10 +107,10 @@ void Hub::hearMember(int rank) {
   member.connection->flush();
   for (Frame& frame : member.connection->receive(kMaxPayload)) {
     frame.rank = rank;
-    if (frame.type == FrameType::Progress && (frame.a != member.launched || frame.b != member.finished)) {
-      member.launched = frame.a;
-      member.finished = frame.b;
-      broadcast(frame);
+    const Frame& last = member.progress;
+    if (frame.type == FrameType::Progress &&
+        (frame.a != last.a || frame.b != last.b || frame.payload != last.payload)) {
+      broadcast(member.progress = frame);
     } else if (frame.type == FrameType::Part || frame.type == FrameType::Failure) {
       broadcast(frame);
     }

@@ -8,11 +8,18 @@
 
 namespace warpstep::group {
 
+// A recorded hello is of no use in another job, whose challenge differs, nor to another rank.
+struct Admission {
+  Digest challenge;
+  // By rank.
+  std::vector<Digest> answers;
+};
+
 // The rendezvous, a thread in rank 0's process. It admits each rank once, relays their frames to one another, and
 // announces those that go. It takes no part in what they agree on.
 class Hub {
  public:
-  Hub(const Endpoint& endpoint, int worldSize, const Key& key);
+  Hub(const Endpoint& endpoint, Admission admission);
   // Delivers what has been relayed so far.
   ~Hub();
 
@@ -21,7 +28,8 @@ class Hub {
  private:
   struct Member {
     std::unique_ptr<Connection> connection;
-    uint64_t launched = 0, finished = 0;
+    // The latest that was relayed.
+    Frame progress{FrameType::Progress};
   };
   struct Visitor {
     std::unique_ptr<Connection> connection;
@@ -36,7 +44,7 @@ class Hub {
   void broadcast(const Frame& frame);
   bool isFlushed() const;
 
-  const Key key_;
+  const Admission admission_;
   std::unique_ptr<Socket> listener_;
   const int port_;
   std::vector<Member> members_;

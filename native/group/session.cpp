@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "math/random.h"
-
 namespace warpstep::group {
 namespace {
 
@@ -12,6 +10,7 @@ namespace {
 constexpr milliseconds kGrace{1000};
 // When every rank has launched a collective, a device is more likely busy than stuck.
 constexpr milliseconds kShortestWaitForDevices{60000};
+constexpr milliseconds kLongestWaitForAbort{10000};
 constexpr uint64_t kAgreementRounds = 0;
 
 Membership atPortOf(const std::unique_ptr<Hub>& hub, Membership membership) {
@@ -21,17 +20,17 @@ Membership atPortOf(const std::unique_ptr<Hub>& hub, Membership membership) {
 
 }  // namespace
 
-Session::Session(Device& device, Membership membership, std::unique_ptr<Transport> transport)
+Session::Session(Device& device, Membership membership, std::optional<Admission> admission,
+                 std::unique_ptr<Transport> transport)
     : faults_(device.faults()),
       onCpu_(device.isCpu()),
       transport_(std::move(transport)),
-      hub_(membership.rank == 0 ? std::make_unique<Hub>(membership.hub, membership.worldSize, membership.key)
-                                : nullptr),
+      hub_(admission ? std::make_unique<Hub>(membership.hub, std::move(*admission)) : nullptr),
       channel_(atPortOf(hub_, membership), [this] { return watch(); }) {}
 
-void Session::connect(const std::string& libraryPath) {
+void Session::connect(const Digest& answer, const std::string& libraryPath) {
   try {
-    channel_.join();
+    channel_.join(answer);
     agree(takeTurn(), onCpu_ ? "initProcessGroup on the CPU" : "initProcessGroup on a GPU");
     transport_->connect(*this, libraryPath);
   } catch (...) {
@@ -70,36 +69,36 @@ void Session::expectHealthy() {
   if (const auto failure = channel_.failure()) throwFailure(*failure);
 }
 
-void Session::countLaunch(uint64_t collective) {
-  std::lock_guard lock(historyMutex_);
-  const uint64_t before = launched_++;
-  history_[(before + 1) % history_.size()] = scramble(history_[before % history_.size()] + collective);
-}
-
 // Replays do not wait for agreement, so whichever rank is ahead finds out a moment later.
-void Session::failIfReplaysDiffer() {
+void Session::failIfSequencesDiffer() {
   const auto peers = channel_.peers();
-  std::unique_lock lock(historyMutex_);
-  const std::string differing = nameRanks(int(peers.size()), [&](int rank) {
-    const Peer& peer = peers[rank];
-    return peer.launched > 0 && launched_ - peer.launched < history_.size() &&
-           history_[peer.launched % history_.size()] != peer.history;
-  });
-  lock.unlock();
-  if (differing.empty()) return;
-  channel_.fail({"ERR_COLLECTIVE_MISMATCH", "the ranks disagree: rank " + std::to_string(membership().rank) + " and " +
-                                                differing + " replayed different graphs with collectives"});
+  for (size_t rank = 0; rank < peers.size(); ++rank) {
+    const Position& theirs = peers[rank].position;
+    const auto ours = sequence_.after(theirs.steps);
+    if (!ours || ours->turn == theirs.turn) continue;
+    const std::string self = "rank " + std::to_string(membership().rank), other = "rank " + std::to_string(rank);
+    const auto tally = [](const Position& position) {
+      return std::to_string(position.replays) + " replays and " + std::to_string(position.steps - position.replays) +
+             " calls";
+    };
+    channel_.fail(
+        {"ERR_COLLECTIVE_MISMATCH",
+         "the ranks disagree: " + self + " and " + other +
+             (ours->replays == theirs.replays ? " replayed different graphs with collectives, or in another order"
+                                              : " differ in where they replay graphs with collectives, with " +
+                                                    tally(*ours) + " against " + tally(theirs))});
+    return;
+  }
 }
 
 Progress Session::progress() {
   const uint64_t finished = __atomic_load_n(&transport_->signals().finished, __ATOMIC_ACQUIRE);
-  std::lock_guard lock(historyMutex_);
-  return {launched_, finished, history_[launched_ % history_.size()]};
+  return {launched_, finished, sequence_.now()};
 }
 
 Progress Session::watch() {
   const Progress now = progress();
-  failIfReplaysDiffer();
+  failIfSequencesDiffer();
   const bool wasPaused = Clock::now() - std::exchange(lastTick_, Clock::now()) > kLongestTick;
   if (wasPaused || now.finished >= now.launched || now.finished != lastFinished_) lastAdvance_ = Clock::now();
   lastFinished_ = now.finished;
@@ -129,12 +128,22 @@ void Session::failIfStuck(Progress now, Clock::duration stalled) {
 }
 
 void Session::abortOnce() {
-  if (aborting_.valid()) return;
+  if (aborted_) return;
   // In this order, so that no kernel ends early without the work behind it, and the next read, knowing.
   const Progress now = progress();
   if (now.finished < now.launched) reportLate(*channel_.failure());
   __atomic_store_n(&transport_->signals().aborted, 1, __ATOMIC_SEQ_CST);
-  aborting_ = std::async(std::launch::async, [this] { transport_->abort(); });
+  const auto aborted = std::make_shared<Latch>();
+  std::thread([transport = transport_, aborted]() mutable {
+    ignoringErrors([&] { transport->abort(); });
+    transport.reset();
+    aborted->open();
+  }).detach();
+  aborted_ = aborted;
+}
+
+void Session::awaitAbort() {
+  if (aborted_) aborted_->waitFor(abortDeadline_ - Clock::now());
 }
 
 void Session::leave() {
@@ -153,10 +162,9 @@ void Session::leave() {
     }
     channel_.stop();
     hub_.reset();
-    ignoringErrors([&] {
-      abortOnce();
-      aborting_.wait();
-    });
+    ignoringErrors([&] { abortOnce(); });
+    // From now, since an abort that the watchdog started has been waiting for graphs to be dropped.
+    abortDeadline_ = Clock::now() + kLongestWaitForAbort;
   });
 }
 

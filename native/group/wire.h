@@ -13,7 +13,7 @@ namespace warpstep::group {
 using Clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
 
-constexpr uint32_t kMagic = 0x31535057;  // "WPS1"
+constexpr uint32_t kMagic = 0x32535057;  // "WPS2"
 constexpr size_t kMaxPayload = 1 << 20, kMaxPayloadBeforeJoining = 64;
 
 // Both ends speak at least this often from a thread of their own, so that silence means death and not busy JavaScript.
@@ -22,17 +22,18 @@ constexpr milliseconds kHeartbeat{1000}, kSilenceLimit{7000}, kTick{25};
 // A longer gap between two turns of such a thread means that this process was paused, so its peers are not to blame.
 constexpr milliseconds kLongestTick{2000};
 
-// The SHA-256 of the token.
-using Key = std::array<char, 32>;
+// A job's random challenge, or a rank's answer to it, which takes the token. lib/distributed/challenge.ts makes both.
+using Digest = std::array<char, 32>;
 
 enum class FrameType : uint16_t {
-  Hello = 1,  // a: world size; payload: the key
+  Hello = 1,  // a: world size; payload: `rank`'s answer
   Roster,     // payload: a byte for each rank, 1 if it has joined
   Part,       // a, b: the round; payload: `rank`'s contribution, which its own copy leaves out
   Failure,    // a: the code's place in kFailureCodes; payload: the message
-  Progress,   // a, b: how many collectives `rank` has launched and finished; payload: a hash of which, in decimal
+  Progress,   // a, b: how many collectives `rank` has launched and finished; payload: its Position
   Left,       // `rank` is gone
   Ping,
+  Challenge,  // empty to ask for it, on a connection that the reply ends
 };
 
 struct Header {

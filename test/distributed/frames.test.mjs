@@ -7,8 +7,8 @@ import { PATIENCE_MS } from '../helpers/patience.mjs';
 import { frame, hello, LARGEST_PAYLOAD, mutate, TYPES, visit } from '../helpers/ranks-wire.mjs';
 
 const ROUNDS = 60;
-// The hash that a rank reports after its first collective.
-const FIRST_HISTORY = Buffer.from('6238072747940578789');
+// Steps, replays and turn, after two calls.
+const POSITION = Buffer.from(BigUint64Array.of(2n, 0n, 2n).buffer);
 // A Failure frame carries a code of its own.
 const ANY_FAILURE = [
   'ERR_PEER_LOST',
@@ -26,9 +26,9 @@ function framesOf(rank) {
     frame({ type: TYPES.roster, payload: Buffer.of(1, 1) }),
     agreement(0, 'initProcessGroup on the CPU'),
     agreement(1, 'allReduce (sum) of float32 []'),
-    frame({ type: TYPES.progress, rank, a: 1, payload: FIRST_HISTORY }),
+    frame({ type: TYPES.progress, rank, a: 1, payload: POSITION }),
     frame({ type: TYPES.part, rank, a: 1, payload: Buffer.from(Float32Array.of(rank + 1).buffer) }),
-    frame({ type: TYPES.progress, rank, a: 1, b: 1, payload: FIRST_HISTORY }),
+    frame({ type: TYPES.progress, rank, a: 1, b: 1, payload: POSITION }),
     agreement(2, 'barrier'),
   ];
 }
@@ -37,7 +37,7 @@ function framesOf(rank) {
 function brokenFramesOf(rank, random) {
   const frames = framesOf(rank);
   const place = random.integer(0, frames.length);
-  const stray = frame({ type: random.integer(0, 9), rank: random.integer(0, 3), payload: Buffer.from('stray') });
+  const stray = frame({ type: random.integer(0, 10), rank: random.integer(0, 3), payload: Buffer.from('stray') });
   return frames.with(place, mutate(random.pick([frames[place], frames[place], stray]), random));
 }
 
@@ -60,12 +60,18 @@ async function confront(t, world, real, frames, { code = ANY_FAILURE, lingerMs =
     socket.write(Buffer.concat(bytes));
     setTimeout(() => socket.end(), lingerMs).unref();
   };
-  const hub = createServer((socket) => send(socket.on('error', () => undefined).resume(), frames));
+  const answer = (socket, request) => {
+    if (request.readUInt16LE(4) !== TYPES.challenge) send(socket, frames);
+    else socket.end(frame({ type: TYPES.challenge, payload: Buffer.alloc(32) }));
+  };
+  const hub = createServer((socket) =>
+    socket.on('error', () => undefined).once('data', (request) => answer(socket, request)),
+  );
   if (real === 1) await once(hub.listen(argument.port, '127.0.0.1'), 'listening');
   const failed = assertRanksFail(t, [world.ranks[real]], joinAndSumTwice, { code, argument });
   if (real === 0) {
     const { socket } = await visit(t, argument.port);
-    socket.write(hello(1, 2, argument.token));
+    socket.write(await hello(t, 1, { ...argument, worldSize: 2 }));
     await once(socket, 'data');
     send(socket, frames);
   }
@@ -95,7 +101,7 @@ rankTests(
       const argument = await world.invitation();
       const failed = assertRanksFail(t, [world.ranks[0]], joinAndSumTwice, { code: 'ERR_PEER_LOST', argument });
       const { socket, closed } = await visit(t, argument.port);
-      socket.write(hello(1, 2, argument.token));
+      socket.write(await hello(t, 1, { ...argument, worldSize: 2 }));
       await once(socket, 'data');
       socket.write(frame({ type: TYPES.part, rank: 1, length: LARGEST_PAYLOAD + 1 }));
       await Promise.all([failed, closed()]);

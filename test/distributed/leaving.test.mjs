@@ -50,6 +50,18 @@ rankTests(
 rankTests(
   { cpu: [2, 3], gpu: [2] },
   {
+    async 'ranks can close two groups in opposite orders'(t, world) {
+      await world.join();
+      const closeBoth = async ({ group, rank, rollCall }) => {
+        const groups = [group, await group.split(0)];
+        const sums = [await rollCall(groups[0]), await rollCall(groups[1])];
+        for (const each of rank === 0 ? groups : groups.toReversed()) await each.close();
+        return sums;
+      };
+      const sum = (world.size * (world.size + 1)) / 2;
+      t.deepEqual(await world.run(closeBoth), Array(world.size).fill([sum, sum]));
+    },
+
     async 'a group that is closed can be formed again at once on the same port'(t, world) {
       const rejoin = async ({ rank, device, join, leave, rollCall }, invitation) => {
         await leave();

@@ -11,9 +11,9 @@ const REFUSED = 'ERR_INVALID_ARGUMENT';
 const join = ({ join }, invitation) => join(invitation);
 
 /** Calls `intrude(t, job)` while rank 0 waits for the others, and again once the group has formed. */
-const undisturbedBy = (intrude) => async (t, world) => {
+const undisturbedBy = (intrude, given) => async (t, world) => {
   await world.run(({ leave }) => leave());
-  const invitation = await world.invitation();
+  const invitation = given ?? (await world.invitation());
   const job = { ...invitation, worldSize: world.size };
   const hosting = world.ranks[0].run(join, invitation);
   hosting.catch(() => undefined);
@@ -28,14 +28,21 @@ function assertRefused(t, options, message) {
   return assertRejects(t, ws.initProcessGroup({ device: 'cpu', rank: 1, ...options }), REFUSED, message);
 }
 
-/** Rank 0 ends the connection, having sent a refusal at most. */
+/** Rank 0 ends the connection, having sent a refusal or its challenge at most. */
 async function assertDropped(t, port, bytes, { halfClose = false } = {}) {
   const { socket, closed } = await visit(t, port);
   socket[halfClose ? 'end' : 'write'](bytes);
   const reply = await closed();
   const isRefusal = () =>
-    reply.readUInt16LE(4) === TYPES.failure && reply.length === HEADER_BYTES + reply.readUInt32LE(24);
+    [TYPES.failure, TYPES.challenge].includes(reply.readUInt16LE(4)) &&
+    reply.length === HEADER_BYTES + reply.readUInt32LE(24);
   t.true(reply.length === 0 || isRefusal(), `${bytes.subarray(0, 80).toString('hex')} got ${reply.toString('hex')}`);
+}
+
+async function assertTokenRefused(t, port, greeting) {
+  const { socket, closed } = await visit(t, port);
+  socket.write(greeting);
+  t.regex(String(await closed()), /turned this process away: its token differs/);
 }
 
 const intrusions = {
@@ -49,7 +56,7 @@ const intrusions = {
   async 'a duplicate rank or another world size'(t, job, formed) {
     await assertRefused(t, { ...job, worldSize: job.worldSize + 1 }, /world size/);
     await assertRefused(t, { ...job, rank: 0 }, /another rank 0/);
-    await assertDropped(t, job.port, hello(job.worldSize, job.worldSize, job.token));
+    await assertDropped(t, job.port, await hello(t, job.worldSize, job));
     if (formed) await assertRefused(t, job, /duplicate/);
   },
 
@@ -66,15 +73,15 @@ const intrusions = {
       await assertDropped(t, port, frame({ type: TYPES.hello, rank: 1, a: worldSize, length }));
   },
 
-  async 'a silent connection'(t, { port, worldSize, token }) {
-    const [, stalled] = await Promise.all(Array.from({ length: 20 }, () => visit(t, port)));
-    stalled.socket.write(hello(1, worldSize, token).subarray(0, 40));
+  async 'a silent connection'(t, job) {
+    const [, stalled] = await Promise.all(Array.from({ length: 20 }, () => visit(t, job.port)));
+    stalled.socket.write((await hello(t, 1, job)).subarray(0, 40));
   },
 
   async 'mutated greetings'(t, { port, worldSize, token }, formed) {
     const random = new Random(11);
     // Until the group has formed, a harmless change to a right greeting would be a right greeting.
-    const original = hello(1, worldSize, formed ? token : 'another token');
+    const original = await hello(t, 1, { port, worldSize, token: formed ? token : 'another token' });
     const attempt = () => assertDropped(t, port, mutate(original, random), { halfClose: true });
     for (let round = 0; round < 10; round++) await Promise.all(Array.from({ length: 20 }, attempt));
   },
@@ -118,6 +125,19 @@ rankTests(
       const oldest = await visit(t, port);
       for (let count = 0; count < 200; count++) await visit(t, port);
       t.is((await oldest.closed()).length, 0);
+    }),
+
+    async 'a hello that was recorded in one job is turned away by the next with that token'(t, world) {
+      const invitation = await world.invitation();
+      let recorded;
+      await undisturbedBy(async (t, job) => (recorded ??= await hello(t, 1, job)), invitation)(t, world);
+      await undisturbedBy((t, { port }) => assertTokenRefused(t, port, recorded), invitation)(t, world);
+    },
+
+    "one rank's hello does not admit another": undisturbedBy(async (t, job) => {
+      const renumbered = await hello(t, 0, job);
+      renumbered.writeUInt16LE(1, 6);
+      await assertTokenRefused(t, job.port, renumbered);
     }),
 
     async 'on loopback no token is needed, and a name will do for the address'(t, world) {

@@ -36,7 +36,8 @@ export async function freePort() {
 
 /** This process's environment, without what a launcher around the tests may have set. */
 export function cleanEnvironment() {
-  const inherited = /^((LOCAL_)?(RANK|WORLD_SIZE)|MASTER_.*|TORCHELASTIC_.*|WARPSTEP_(TOKEN|TIMEOUT_MS|DEVICE))$/;
+  const inherited =
+    /^((LOCAL_)?(RANK|WORLD_SIZE)|(MASTER|TORCHELASTIC|SLURM|OMPI|PMI|PMIX|MPI)_.*|WARPSTEP_(TOKEN|TIMEOUT_MS|DEVICE))$/;
   return Object.fromEntries(Object.entries(process.env).filter(([name]) => !inherited.test(name)));
 }
 

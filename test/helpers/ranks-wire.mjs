@@ -1,15 +1,15 @@
 // Speaks the control channel of native/group/wire.h to a rendezvous that the test has set up on loopback.
-import { createHash } from 'node:crypto';
+import { createHmac } from 'node:crypto';
 import { once } from 'node:events';
 import { connect } from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { PATIENCE_MS } from './patience.mjs';
 import { withinPatience } from './ranks-process.mjs';
 
-export const TYPES = { hello: 1, roster: 2, part: 3, failure: 4, progress: 5, left: 6, ping: 7 };
+export const TYPES = { hello: 1, roster: 2, part: 3, failure: 4, progress: 5, left: 6, ping: 7, challenge: 8 };
 export const HEADER_BYTES = 32;
 export const LARGEST_PAYLOAD = 1 << 20;
-const MAGIC = 0x31535057;
+const MAGIC = 0x32535057;
 
 export function frame({ type, rank = 0, a = 0, b = 0, payload = Buffer.alloc(0), length = payload.length }) {
   const header = Buffer.alloc(HEADER_BYTES);
@@ -20,8 +20,14 @@ export function frame({ type, rank = 0, a = 0, b = 0, payload = Buffer.alloc(0),
   return Buffer.concat([header, payload]);
 }
 
-export const hello = (rank, worldSize, token) =>
-  frame({ type: TYPES.hello, rank, a: worldSize, payload: createHash('sha256').update(token).digest() });
+/** The greeting that a rank sends to the job on `port`. Options: port, token, worldSize. */
+export async function hello(t, rank, { port, token, worldSize }) {
+  const { socket, closed } = await visit(t, port);
+  socket.write(frame({ type: TYPES.challenge }));
+  const challenge = (await closed()).subarray(HEADER_BYTES);
+  const answer = createHmac('sha256', token).update(challenge).update(`rank ${rank}`).digest();
+  return frame({ type: TYPES.hello, rank, a: worldSize, payload: answer });
+}
 
 /** A copy with a few bytes changed, which may also be cut short or lengthened. */
 export function mutate(bytes, random) {
