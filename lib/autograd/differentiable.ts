@@ -50,7 +50,8 @@ function runBackward(backward: ForwardPass['backward'], gradOutput: Tensor, inpu
     if (!Array.isArray(given) || given.length !== inputs.length)
       throw unexpected(OP, 'the result of backward', `an array of ${inputs.length}, one for each input`, given);
     const held = inputs.map(
-      (gradient, index) => gradient && { gradient, tensor: Tensor.sharing(expectGradient(index, gradient, given[index])) },
+      (gradient, index) =>
+        gradient && { gradient, tensor: Tensor.sharing(expectGradient(index, gradient, given[index])) },
     );
     for (const resource of made.splice(0)) resource.dispose();
     for (const { gradient, tensor } of held.filter((input) => input !== undefined)) {
@@ -103,6 +104,7 @@ export const differentiable = strict(function differentiable<Inputs extends Tens
     });
     if (!tape) return scope(() => Tensor.sharing(runForward(untyped, inputs).view));
     if (tracked.length === 0) return scope(() => detach(runForward(untyped, inputs).output));
+    tape.keepEarlierConstants();
     let result!: Tensor;
     tape.record(new Node(OP, tracked), (node) => (result = record(node, untyped, views)));
     return result;

@@ -7,6 +7,7 @@ import { detachedViews, type Recorder, recording, type ViewArguments } from '../
 import type { Storage } from '../tensor/storage.js';
 import { Tensor } from '../tensor/tensor.js';
 import type { View } from '../tensor/view.js';
+import { EarlierConstants } from './constants.js';
 import { ForwardStreams } from './forward-streams.js';
 import { type Gradient, ParameterGradient, type Seed } from './gradient.js';
 import { Node } from './node.js';
@@ -26,6 +27,7 @@ export class Tape implements Recorder {
   readonly #storages = new Map<Storage, View[]>();
   readonly #nodes: Node[] = [];
   #insideCustomOp = false;
+  readonly #constants = new EarlierConstants();
   readonly #streams = new ForwardStreams();
 
   constructor(
@@ -83,6 +85,10 @@ export class Tape implements Recorder {
     } finally {
       this.#insideCustomOp = outer;
     }
+  }
+
+  keepEarlierConstants(): void {
+    this.#constants.keep((view) => this.#gradients.has(view));
   }
 
   expectConstant(op: string, name: string, view: View): void {
@@ -160,15 +166,16 @@ export class Tape implements Recorder {
   /** Writes every parameter's gradient, and tells `onComplete` of each as soon as its last write is queued. */
   backward(loss: Gradient | undefined, onComplete: (grad: View) => void): void {
     const plan = this.#plan(loss);
-    const unfinished = new Set(this.#parameters);
     const finish = (parameter: ParameterGradient) => {
-      unfinished.delete(parameter);
       parameter.finish();
       onComplete(parameter.grad);
     };
     this.#streams.join();
     for (const { grad } of this.#parameters) grad.storage.noteWrite();
     loss?.addSeed(this.seed);
+    // No node writes these, so an observer that waits for several gradients need not wait for them.
+    const written = new Set(plan.flatMap(({ completes }) => completes));
+    for (const parameter of this.#parameters) if (!written.has(parameter)) finish(parameter);
     for (const { node, completes } of plan) {
       const { step } = node;
       if (step && !step.upstream.isEmpty) {
@@ -180,11 +187,11 @@ export class Tape implements Recorder {
       node.dispose();
       completes.forEach(finish);
     }
-    unfinished.forEach(finish);
   }
 
   dispose(): void {
     for (const node of this.#nodes) node.dispose();
     this.#streams.dispose();
+    this.#constants.dispose();
   }
 }

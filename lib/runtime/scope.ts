@@ -3,6 +3,31 @@ import type { Resource } from './owned.js';
 import { strict } from './strict.js';
 
 let innermost: Resource[] | undefined;
+const enclosing: (Resource[] | undefined)[] = [];
+
+/** Someone who needs tensors for longer than the scope that made them. */
+export interface Claim {
+  /** Asked when a scope ends. */
+  wanted(): Iterable<Resource>;
+  /** Given each of those that the scope would have disposed. */
+  adopt?(resource: Resource): void;
+}
+
+const claims = new WeakMap<Resource[], Set<Claim>>();
+
+/** What each open scope has made so far, outermost first. */
+export function openScopes(): Resource[][] {
+  return [...enclosing, innermost].filter((made) => made !== undefined);
+}
+
+export function addClaim(made: Resource[], claim: Claim): void {
+  claims.set(made, (claims.get(made) ?? new Set<Claim>()).add(claim));
+}
+
+function claimantsIn(made: Resource[]): Map<Resource, Claim> | undefined {
+  const added = claims.get(made);
+  return added && new Map([...added].flatMap((claim) => Array.from(claim.wanted(), (wanted) => [wanted, claim])));
+}
 
 /** Hands a new tensor to the innermost scope, if there is one. */
 export function track(resource: Resource): void {
@@ -11,12 +36,12 @@ export function track(resource: Resource): void {
 
 /** Runs `fn` with the tensors that it makes going to `made`, or to no scope at all. */
 export function collecting<T>(made: Resource[] | undefined, fn: () => T): T {
-  const outer = innermost;
+  enclosing.push(innermost);
   innermost = made;
   try {
     return fn();
   } finally {
-    innermost = outer;
+    innermost = enclosing.pop();
   }
 }
 
@@ -42,8 +67,10 @@ export const scope = strict(function scope<T>(fn: Synchronous<T>): T {
     if (typeof result === 'object') kept = gatherReachable(result, made);
     return result;
   } finally {
+    const claimants = claimantsIn(made);
     for (const resource of made) {
       if (kept?.has(resource)) track(resource);
+      else if (claimants?.has(resource)) claimants.get(resource)?.adopt?.(resource);
       else resource.dispose();
     }
   }

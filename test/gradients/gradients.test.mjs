@@ -214,6 +214,26 @@ deviceTest('a differentiable op may take constants, give integers and use ops wi
   t.deepEqual(valuesIn(w.grad), [0, 2]);
 });
 
+deviceTest('a backward function may close over constants of any scope inside fn', (t, device) => {
+  const w = learnt([1, 2], { device });
+  const run = () =>
+    ws.gradients([w], () => {
+      const [outer, returned] = [ws.tensor([3, 5], { device }), ws.full([], 1, { device })];
+      const loss = ws.scope(() => {
+        const inner = ws.mul(outer, 2);
+        const scaled = (x) => ws.mul(ws.mul(x, outer), inner);
+        return ws.sum(ws.differentiable((x) => ({ output: scaled(x), backward: (grad) => [scaled(grad)] }))(w.value));
+      });
+      return { loss, returned };
+    });
+  t.false(run().returned.isDisposed);
+  t.deepEqual(valuesIn(w.grad), [18, 50]);
+  t.is(
+    bytesLeftBy(device, () => ws.scope(() => void run())),
+    0,
+  );
+});
+
 deviceTest('a backward function may return a buffer that it writes again', (t, device) => {
   const scratch = ws.zeros([1], { device });
   const scaled = (factor) =>
