@@ -1,14 +1,15 @@
 // What the built-in layers share: their options, initial values and checked fields.
 import { type Parameter, parameter } from '../autograd/parameter.js';
+import { add, mul } from '../ops/general/index.js';
+import { rand } from '../ops/random/index.js';
 import { expectChoice, expectNumber, INTEGER } from '../runtime/arguments.js';
 import { refuseInCapture } from '../runtime/capture.js';
 import { type Device, placeOf } from '../runtime/device.js';
 import { show, unexpected } from '../runtime/errors.js';
 import { collecting, scope } from '../runtime/scope.js';
 import { strict } from '../runtime/strict.js';
-import { tensor } from '../tensor/create.js';
 import { type DType, FLOATS } from '../tensor/dtype.js';
-import { sameShape, type Shape, sizeOf } from '../tensor/shape.js';
+import { sameShape, type Shape } from '../tensor/shape.js';
 import type { Tensor } from '../tensor/tensor.js';
 import { isParameter } from './members.js';
 
@@ -63,13 +64,12 @@ export function makeState<T>(op: string, make: () => T): T {
 }
 
 /** PyTorch's start for a weight or bias: uniform within ±1/√fanIn. */
-export function uniform(shape: Shape, fanIn: number, seed: number, placement: Placement): Tensor {
-  let state = seed % 2 ** 32;
-  const values = Float32Array.from({ length: sizeOf(shape) }, () => {
-    state = (Math.imul(state, 1664525) + 1013904223) >>> 0;
-    return (state / 2 ** 31 - 1) / Math.sqrt(fanIn);
-  });
-  return tensor(values, { ...placement, shape });
+export function uniform(shape: Shape, fanIn: number, seed: number, { dtype, device }: Placement): Tensor {
+  const bound = 1 / Math.sqrt(fanIn);
+  const values = rand(shape, { seed, device });
+  mul(values, 2 * bound, { out: values });
+  add(values, -bound, { out: values });
+  return values.dtype === dtype ? values : values.to({ dtype });
 }
 
 export function uniformBias(outputs: number, fanIn: number, seed: number, placement: Placement): Parameter {

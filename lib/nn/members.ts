@@ -1,10 +1,11 @@
 // Finds what a module holds, and names it as PyTorch does.
 import type { Parameter } from '../autograd/parameter.js';
+import { RandomGenerator } from '../ops/random/index.js';
 import { Tensor } from '../tensor/tensor.js';
 import { CONTENTS, Module } from './module.js';
 import { SyncBatchNorm } from './sync-batch-norm.js';
 
-export type Member = Module | Parameter | Tensor | SyncBatchNorm;
+export type Member = Module | Parameter | Tensor | SyncBatchNorm | RandomGenerator;
 
 export function joinKeys(prefix: string, key: string): string {
   return prefix && key ? `${prefix}.${key}` : prefix + key;
@@ -15,8 +16,13 @@ export function isParameter(value: unknown): value is Parameter {
   return candidate?.value instanceof Tensor && candidate.grad instanceof Tensor;
 }
 
+export function tensorsOf(member: Member): Tensor[] {
+  if (member instanceof Tensor) return [member];
+  return isParameter(member) ? [member.value, member.grad] : [];
+}
+
 function isMember(value: object): value is Member {
-  return value instanceof Module || value instanceof Tensor || value instanceof SyncBatchNorm || isParameter(value);
+  return [Module, Tensor, SyncBatchNorm, RandomGenerator].some((kind) => value instanceof kind) || isParameter(value);
 }
 
 function entriesOf(container: object): Iterable<[unknown, unknown]> {

@@ -2,9 +2,10 @@ import { inspect } from 'node:util';
 import type { Parameter } from '../autograd/parameter.js';
 import { shareAll, type StateDict } from '../checkpoint/state-dict.js';
 import { expectBoolean } from '../runtime/arguments.js';
+import { addClaim, openScopes } from '../runtime/scope.js';
 import { expectAtMost, strictClass } from '../runtime/strict.js';
 import type { Tensor } from '../tensor/tensor.js';
-import { descendantsOf, fieldsOf, isParameter, joinKeys, type Member } from './members.js';
+import { descendantsOf, fieldsOf, isParameter, joinKeys, type Member, tensorsOf } from './members.js';
 import { type LoadOptions, type LoadReport, loadState, stateOf } from './state.js';
 import { SyncBatchNorm } from './sync-batch-norm.js';
 
@@ -23,6 +24,9 @@ export abstract class Module implements Disposable {
 
   constructor() {
     expectAtMost(new.target.name, 0, arguments);
+    // The tensors in its fields are its own, whichever scope made them.
+    const claim = { wanted: () => fieldsOf(this).flatMap(([, member]) => tensorsOf(member)) };
+    for (const made of openScopes()) addClaim(made, claim);
   }
 
   /** Whether batch norm and dropout train. Assigning it calls `train`. */
@@ -78,7 +82,7 @@ export abstract class Module implements Disposable {
     return shareAll(stateOf('stateDict', this).map(({ key, view }) => [key, view]));
   }
 
-  /** Copies in place, casting as needed, and changes nothing when it throws. In a group, every rank calls it. */
+  /** Copies in place, casting as needed, and changes nothing when it throws. In a group, every rank must load the same. */
   loadStateDict(state: StateDict, options?: LoadOptions): LoadReport {
     return loadState(this, state, options);
   }
@@ -87,7 +91,7 @@ export abstract class Module implements Disposable {
   dispose(): void {
     this.#forEachField((member) => {
       if ('dispose' in member) member.dispose();
-      else for (const tensor of [member.value, member.grad]) tensor.dispose();
+      else for (const tensor of tensorsOf(member)) tensor.dispose();
     });
   }
 

@@ -1,18 +1,18 @@
 // A module's state dict, and loading one.
-import { type StateDict, StateReader, VERSION_KEY } from '../checkpoint/state-dict.js';
-import { type GroupOption, resolveGroup } from '../distributed/process-group.js';
+import { copyState, type StateDict, StateReader, VERSION_KEY } from '../checkpoint/state-dict.js';
+import { RandomGenerator } from '../ops/random/index.js';
 import { expectBoolean, expectOptions } from '../runtime/arguments.js';
 import { invalid, show, unexpected } from '../runtime/errors.js';
 import { scope } from '../runtime/scope.js';
-import { copy, expectWritable } from '../tensor/copy.js';
 import { FLOATS, INTEGERS } from '../tensor/dtype.js';
+import { refuseInGradients } from '../tensor/recording.js';
 import { sameShape } from '../tensor/shape.js';
 import { Tensor } from '../tensor/tensor.js';
 import type { View } from '../tensor/view.js';
 import { descendantsOf, isParameter, joinKeys } from './members.js';
 import { Module } from './module.js';
 
-export interface LoadOptions extends GroupOption {
+export interface LoadOptions {
   /**
    * Whether a missing or unexpected key is an error.
    * @defaultValue true
@@ -47,7 +47,8 @@ export function stateOf(op: string, module: Module): Entry[] {
       else if (isParameter(member)) add(key, member.value);
       else {
         for (const [name, tensor] of Object.entries(member.stateDict()))
-          if (name !== VERSION_KEY) add(joinKeys(key, name), tensor, name === 'num_batches_tracked');
+          if (name !== VERSION_KEY)
+            add(joinKeys(key, name), tensor, member instanceof RandomGenerator || name === 'num_batches_tracked');
       }
     }
   });
@@ -66,7 +67,8 @@ function expectSource(op: string, { key, view }: Entry, given: unknown): View {
 
 export function loadState(module: Module, state: StateDict, options: LoadOptions | undefined): LoadReport {
   const op = 'loadStateDict';
-  const chosen = expectOptions(op, options, ['strict', 'group']);
+  const chosen = expectOptions(op, options, ['strict']);
+  refuseInGradients(op, 'the forward pass may have read the old values');
   const reader = new StateReader(state);
   const entries = stateOf(op, module);
   const given = entries.filter(({ key }) => reader.has(key));
@@ -84,16 +86,9 @@ export function loadState(module: Module, state: StateDict, options: LoadOptions
       throw invalid(op, `expected state to have the module's keys, got ${got}; strict: false loads the rest`);
     }
   }
-  const sources = given.map((entry) => expectSource(op, entry, state[entry.key]));
-  const { communicator } = resolveGroup(op, chosen.group);
-  communicator?.together(op, `of ${given.length} tensors`, () => undefined);
-  scope(() => {
-    const own = new Set(given.map(({ view }) => view.storage));
-    const safe = sources.map((source) =>
-      own.has(source.storage) ? Tensor.viewOf(op, 'a copy', Tensor.sharing(source).to()) : source,
-    );
-    for (const { key, view } of given) expectWritable(op, key, view);
-    for (const [i, { view }] of given.entries()) copy(op, view, safe[i]);
-  });
+  copyState(
+    op,
+    given.map((entry) => [entry.view, expectSource(op, entry, state[entry.key])]),
+  );
   return report;
 }
