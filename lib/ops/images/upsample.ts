@@ -2,30 +2,20 @@ import type { UpsampleArguments } from '../../../binding/boxes.js';
 import { native } from '../../runtime/addon.js';
 import { expectNumber, expectOptions, integersIn } from '../../runtime/arguments.js';
 import { unexpected } from '../../runtime/errors.js';
-import { contiguousStrides, expectWithinLimits, type Shape } from '../../tensor/shape.js';
+import { expectWithinLimits } from '../../tensor/shape.js';
 import { Tensor } from '../../tensor/tensor.js';
 import { slot, type View } from '../../tensor/view.js';
 import { defineOp, launch } from '../gateway.js';
 import type { Launch } from '../launch.js';
+import { expectPair, imageStrides, isChannelsLast, type Pair } from './windows.js';
 
 export interface UpsampleOptions {
   /** The result's height and width, or one number for both. It may also be smaller than the input. */
-  size: number | readonly [number, number];
+  size: Pair;
 }
 
 // The index rule is worked out in float32.
 const EXTENT = integersIn(1, 2 ** 24);
-
-function expectSize(op: string, size: unknown): number[] {
-  const pair: unknown = typeof size === 'number' ? [size, size] : size;
-  if (!Array.isArray(pair) || pair.length !== 2) throw unexpected(op, 'size', 'a number or [height, width]', size);
-  return Array.from(pair, (extent) => expectNumber(op, 'size', extent, EXTENT));
-}
-
-function stridesFor(shape: Shape, channelsLast: boolean): Shape {
-  const [, channels, height, width] = shape;
-  return channelsLast ? [height * width * channels, 1, width * channels, channels] : contiguousStrides(shape);
-}
 
 function describe(call: Launch, input: View, output: View, channelsLast: boolean): UpsampleArguments {
   const [images, channels, height, width] = input.shape;
@@ -42,10 +32,11 @@ export const upsampleNearest2d = defineOp('upsampleNearest2d', (operands, x: Ten
   const input = operands.tensor('x', x);
   if (input.shape.length !== 4) throw unexpected(op, 'the shape of x', '[N, C, H, W]', input.shape);
   for (const extent of input.shape.slice(2)) expectNumber(op, 'the height and width of x', extent, EXTENT);
-  const size = expectSize(op, expectOptions(op, options, ['size']).size);
+  const size = expectPair(op, 'size', expectOptions(op, options, ['size']).size, 1);
+  for (const extent of size) expectNumber(op, 'size', extent, EXTENT);
   const shape = expectWithinLimits(op, "the result's shape", [...input.shape.slice(0, 2), ...size]);
-  const channelsLast = input.strides[1] < input.strides[3];
-  const [inputStrides, outputStrides] = [stridesFor(input.shape, channelsLast), stridesFor(shape, channelsLast)];
+  const channelsLast = isChannelsLast(input);
+  const [inputStrides, outputStrides] = [imageStrides(input.shape, channelsLast), imageStrides(shape, channelsLast)];
 
   const backward = (call: Launch, upstream: View) => {
     const outputGrad = call.input(upstream, outputStrides);
