@@ -1,6 +1,7 @@
 // A small tensor's time goes on launches, so one rank does all of a pass in one kernel: a block sums a few channels,
 // takes their steps, and reads them again from cache to write the result.
 #include "core/ops/batch_norm.h"
+#include "cuda/batch_norm/on_chip.h"
 #include "cuda/kernel/divider.cuh"
 #include "cuda/kernel/reduce.cuh"
 
@@ -108,6 +109,7 @@ void BatchNormForwardAlone::runOnCuda(cuda::Stream& stream) const {
   // A cumulative average reads the count of batches in every block, so none may advance it. float64 takes two passes
   // to sum.
   if (!Split::suits(output.shape) || output.cumulative || output.residual || output.x.dtype == DType::Float64) {
+    if (launchOnChip(stream, *this)) return;
     moments().runOnCuda(stream);
     return output.runOnCuda(stream);
   }
@@ -119,6 +121,7 @@ void BatchNormForwardAlone::runOnCuda(cuda::Stream& stream) const {
 void BatchNormBackwardAlone::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
   if (!Split::suits(gradient.shape) || merge) {
+    if (launchOnChip(stream, *this)) return;
     sums().runOnCuda(stream);
     return gradient.runOnCuda(stream);
   }
