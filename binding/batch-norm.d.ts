@@ -74,7 +74,6 @@ export interface BatchNormCalls {
       relu: boolean,
       out: Slot,
       batches: OptionalSlot,
-      cumulative?: boolean,
       ...ResidualArguments,
     ]
   ): void;

@@ -1,17 +1,23 @@
 // SyncBatchNorm's forward and backward passes, on views that have been checked.
 import type { NormalizerArguments } from '../../binding/batch-norm.js';
+import type { Agreement } from '../distributed/agreement.js';
 import type { Communicator } from '../distributed/communicator.js';
 import { type ChannelLayout, CORRECTION_ROWS, MOMENT_ROWS, STATISTICS_ROWS } from '../ops/batch-norm/channels.js';
 import type { Launch } from '../ops/launch.js';
 import { native } from '../runtime/addon.js';
 import { optionalSlot, slot, type View } from '../tensor/view.js';
 
+export interface Ranks {
+  communicator: Communicator;
+  agreement: Agreement;
+}
+
 /** What a forward pass did, which its backward pass must match. */
 export interface Mode {
   relu: boolean;
   residual: boolean;
   /** Absent on one rank, and in evaluation. */
-  communicator: Communicator | undefined;
+  ranks: Ranks | undefined;
 }
 
 export interface Normalizer {
@@ -34,11 +40,11 @@ export interface Kept {
   mask: View | undefined;
 }
 
-function gatherMoments(call: Launch, communicator: Communicator, layout: ChannelLayout, input: View): View {
+function gatherMoments(call: Launch, { communicator, agreement }: Ranks, layout: ChannelLayout, input: View): View {
   const moments = call.allocate([MOMENT_ROWS, layout.channels], 'float64');
   const gathered = call.allocate([communicator.worldSize, ...moments.shape], 'float64');
   native.batchNormMoments(...layout.on(call), slot(input), slot(moments));
-  communicator.together(call.op, `of ${layout.channels} channels`, () => {
+  agreement.together(call.op, `of ${layout.channels} channels`, () => {
     communicator.run(call.op, 'allGather', moments, gathered);
   });
   return gathered;
@@ -48,7 +54,7 @@ export function forwardPass(
   call: Launch,
   layout: ChannelLayout,
   residual: View | undefined,
-  { relu, communicator }: Mode,
+  { relu, ranks }: Mode,
   layer: Normalizer,
 ): Kept & { output: View } {
   const input = call.input(layout.view, layout.strides);
@@ -67,7 +73,7 @@ export function forwardPass(
     layer.momentum,
     slot(statistics),
   ];
-  if (layer.batches && !communicator) {
+  if (layer.batches && !ranks) {
     native.batchNormForwardAlone(
       ...layout.on(call),
       slot(input),
@@ -79,9 +85,9 @@ export function forwardPass(
     );
     return { output, input, statistics, mask };
   }
-  if (communicator) {
-    const gathered = gatherMoments(call, communicator, layout, input);
-    const { worldSize, failed } = communicator;
+  if (ranks) {
+    const gathered = gatherMoments(call, ranks, layout, input);
+    const { worldSize, failed } = ranks.communicator;
     native.batchNormTrainTogether(...layout.on(call), worldSize, slot(gathered), slot(failed), ...normalizer());
   } else {
     native.batchNormEvaluate(...layout.on(call), ...normalizer());
@@ -94,7 +100,6 @@ export function forwardPass(
     relu,
     slot(output),
     optionalSlot(layer.batches),
-    layer.momentum < 0,
     optionalSlot(addend),
     optionalSlot(mask),
   );
@@ -136,9 +141,9 @@ export function backwardPass(
     return { inputGrad: undefined, residualGrad: dy };
   }
   const dx = call.allocate(x.shape, x.dtype, strides);
-  const { communicator } = mode;
-  if (communicator) {
-    communicator.together(call.op, `of ${layout.channels} channels in ${layout.wide}`, () => {
+  if (mode.ranks) {
+    const { communicator, agreement } = mode.ranks;
+    agreement.together(call.op, `of ${layout.channels} channels in ${layout.wide}`, () => {
       sum();
       communicator.run(call.op, 'allReduce', corrections, corrections);
     });

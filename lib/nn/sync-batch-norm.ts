@@ -1,6 +1,6 @@
 import type { Parameter } from '../autograd/parameter.js';
-import { shareAll, type StateDict, StateReader, VERSION_KEY } from '../checkpoint/state-dict.js';
-import type { Communicator } from '../distributed/communicator.js';
+import { copyState, shareAll, type StateDict, StateReader, VERSION_KEY } from '../checkpoint/state-dict.js';
+import { Agreement } from '../distributed/agreement.js';
 import { type GroupOption, resolveGroup } from '../distributed/process-group.js';
 import { ChannelLayout, CHANNELS, STATISTICS_ROWS } from '../ops/batch-norm/channels.js';
 import { launch } from '../ops/gateway.js';
@@ -20,15 +20,16 @@ import { disposed, invalid, unexpected } from '../runtime/errors.js';
 import { Resources } from '../runtime/owned.js';
 import { collecting } from '../runtime/scope.js';
 import { expectAtMost, strictClass } from '../runtime/strict.js';
-import { copy, expectWritable } from '../tensor/copy.js';
+import { copy } from '../tensor/copy.js';
 import { full } from '../tensor/create.js';
 import { type DType, WIDE_FLOATS } from '../tensor/dtype.js';
 import type { Storage } from '../tensor/storage.js';
+import { refuseInGradients } from '../tensor/recording.js';
 import { Tensor } from '../tensor/tensor.js';
 import { VersionStamp } from '../tensor/versions.js';
 import type { View } from '../tensor/view.js';
 import { deriveBatchNorm } from './batch-norm-gradient.js';
-import { backwardPass, forwardPass, type Kept, type Mode } from './batch-norm-passes.js';
+import { backwardPass, forwardPass, type Kept, type Mode, type Ranks } from './batch-norm-passes.js';
 
 /** What one forward call keeps for its backward: ordinary tensors that follow scopes. */
 export interface BatchNormSaved {
@@ -79,7 +80,7 @@ export class SyncBatchNorm implements Disposable {
   readonly #eps: number;
   readonly #momentum: number;
   readonly #relu: boolean;
-  readonly #communicator: Communicator | undefined;
+  readonly #ranks: Ranks | undefined;
   readonly #batches: Tensor;
   readonly #owned = new Resources();
   /** By the storage of their statistics. */
@@ -99,7 +100,6 @@ export class SyncBatchNorm implements Disposable {
     const affine = expectBoolean(op, 'affine', chosen.affine, true);
     const dtype = expectChoice(op, 'dtype', chosen.dtype, WIDE_FLOATS, 'float32');
     const { communicator, place: groupPlace } = resolveGroup(op, chosen.group);
-    this.#communicator = communicator;
     this.#place = placeOf(op, chosen.device ?? groupPlace?.name);
     if (communicator && communicator.place !== this.#place)
       throw unexpected(op, 'device', `the group's, ${communicator.place.name}`, chosen.device);
@@ -113,6 +113,14 @@ export class SyncBatchNorm implements Disposable {
     this.#runningMean = state(0);
     this.#runningVar = state(1);
     this.#batches = state(0, [], 'int64');
+    if (!communicator) return;
+    const agreement = new Agreement(
+      communicator,
+      this.#state(op).map(([, view]) => view),
+    );
+    const settings = { eps: this.eps, momentum: this.momentum, affine, activation: chosen.activation, dtype };
+    for (const [name, value] of Object.entries(settings)) agreement.set(name, value);
+    this.#ranks = { communicator, agreement };
   }
 
   get weight(): Parameter | undefined {
@@ -183,7 +191,7 @@ export class SyncBatchNorm implements Disposable {
       eps: this.#eps,
       momentum: this.#momentum,
     };
-    const mode = { relu: this.#relu, residual: !!residual, communicator: training ? this.#communicator : undefined };
+    const mode = { relu: this.#relu, residual: !!residual, ranks: training ? this.#ranks : undefined };
 
     let kept: Kept;
     return launch(
@@ -274,6 +282,7 @@ export class SyncBatchNorm implements Disposable {
 
   loadStateDict(state: StateDict): void {
     const op = 'loadStateDict';
+    refuseInGradients(op, 'it writes the parameters');
     const reader = new StateReader(state);
     // Many published weights lack the count, which then stays as it is.
     const own = this.#state(op).filter(([key]) => key !== 'num_batches_tracked' || reader.has(key));
@@ -283,12 +292,10 @@ export class SyncBatchNorm implements Disposable {
       reader.take(key, view.shape, view.dtype === 'int64' ? 'integer' : 'float'),
     );
     reader.expectNothingLeft();
-    for (const [key, view] of own) expectWritable(op, key, view);
-    launch({ op, place: this.#place }, (call) => {
-      // The state may be views of this layer's own tensors.
-      const copies = sources.map((source) => call.copyOf(source));
-      for (const [i, [, view]] of own.entries()) copy(op, view, copies[i]);
-    });
+    copyState(
+      op,
+      own.map(([, view], i) => [view, sources[i]] as const),
+    );
   }
 
   /** Frees the parameters and running statistics. */

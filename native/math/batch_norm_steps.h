@@ -31,8 +31,14 @@ struct Normalizer {
     const auto fits = [](const ChannelTable& running, double value) {
       return fabs(value) <= (running && running.dtype == DType::Float32 ? double(FLT_MAX) : DBL_MAX);
     };
-    if (!fits(runningMean, mean) || !fits(runningVariance, variance)) return;
-    const double rate = momentum >= 0 || !batches ? momentum : 1 / (double(*batches.as<int64_t>()) + 1);
+    const bool cumulative = momentum < 0 && batches;
+    if (!fits(runningMean, mean) || !fits(runningVariance, variance)) {
+      // A cumulative average must start from a batch that it took in, or the initial values would stay part of it.
+      // Counting this batch then brings the count back to 0.
+      if (cumulative && *batches.as<int64_t>() == 0) *batches.as<int64_t>() = -1;
+      return;
+    }
+    const double rate = cumulative ? 1 / (fmax(double(*batches.as<int64_t>()), 0.0) + 1) : momentum;
     const auto blend = [&](const ChannelTable& running, double value) {
       // A checkpoint may bring statistics that are not finite, which then start again from this batch.
       if (running && rate > 0)

@@ -57,8 +57,8 @@ WS_EXPORT(batchNormForwardAlone) {
   const bool relu = call.flag();
   const Normalizer layer = in.normalizer();
   require(layer.statistics.dtype == wideOf(x.dtype), "unsupported dtype");
-  call.submit(BatchNormForwardAlone{
-      {layer}, in.withResidual({in.shape, x, layer.statistics, true, relu, out, layer.batches, layer.momentum < 0})});
+  call.submit(
+      BatchNormForwardAlone{{layer}, in.withResidual({in.shape, x, layer.statistics, true, relu, out, layer.batches})});
 }
 
 WS_EXPORT(batchNormBackwardAlone) {
@@ -118,10 +118,8 @@ WS_EXPORT(batchNormCorrectByGiven) {
 WS_EXPORT(batchNormOutput) {
   Arguments in(call);
   const Dense x = in.data();
-  BatchNormOutput op{in.shape,       x,           in.tableFor(x, kStatisticsRows), call.flag(), call.flag(),
-                     in.dataLike(x), in.batches()};
-  op.cumulative = !call.skipAbsent() && call.flag();
-  call.submit(in.withResidual(op));
+  call.submit(in.withResidual(
+      {in.shape, x, in.tableFor(x, kStatisticsRows), call.flag(), call.flag(), in.dataLike(x), in.batches()}));
 }
 
 WS_EXPORT(batchNormGradientSums) {

@@ -37,7 +37,6 @@ struct BatchNormOutput {
   Dense out;
   // Counted here, after every channel has read it for the cumulative average.
   Dense batches;
-  bool cumulative = false;
   // Optional, and only where `out` has the dtype of x. The residual is added before the ReLU, which the mask records.
   Dense residual = {}, mask = {};
 
@@ -47,13 +46,7 @@ struct BatchNormOutput {
     return {statistics.at<W>(channel, kMean), statistics.at<W>(channel, kInverseDeviation), 0};
   }
   WS_INLINE void countBatch() const {
-    if (!batches || !(statistics.get(0, kInverseCount) > 0)) return;
-    // A cumulative average must start from a batch that it took in, or the initial values would stay part of it.
-    const bool starts = cumulative && *batches.as<uint64_t>() == 0;
-    for (int64_t channel = 0; starts && channel < shape.channels; ++channel) {
-      if (!(statistics.get(channel, kInverseDeviation) > 0)) return;
-    }
-    ++*batches.as<uint64_t>();
+    if (batches && statistics.get(0, kInverseCount) > 0) ++*batches.as<uint64_t>();
   }
 
   void runOnCpu() const;

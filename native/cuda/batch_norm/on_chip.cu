@@ -310,7 +310,7 @@ bool launchOnChip(Stream& stream, const BatchNormForwardAlone& pass) {
   const BatchNormOutput& op = pass.output;
   const auto tiling = tile(stream, op.shape, {op.x, op.out, op.residual}, op.residual ? 2 : 1);
   // A cumulative average reads the count of batches in many blocks, so none may advance it.
-  if (!tiling || op.cumulative) return false;
+  if (!tiling || pass.step.layer.momentum < 0) return false;
   const int64_t count = 2 * tiling->splits * op.shape.channels;
   float2* partials = stream.scratch<float2>(count + tiling->blocks());
   const bool half = op.x.dtype == DType::Float16;

@@ -108,7 +108,7 @@ void BatchNormForwardAlone::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
   // A cumulative average reads the count of batches in every block, so none may advance it. float64 takes two passes
   // to sum.
-  if (!Split::suits(output.shape) || output.cumulative || output.residual || output.x.dtype == DType::Float64) {
+  if (!Split::suits(output.shape) || step.layer.momentum < 0 || output.residual || output.x.dtype == DType::Float64) {
     if (launchOnChip(stream, *this)) return;
     moments().runOnCuda(stream);
     return output.runOnCuda(stream);

@@ -1,0 +1,22 @@
+import * as ws from 'warpstep';
+import { FLOATS, make } from '../tensors.mjs';
+
+for (const dtype of FLOATS) {
+  for (const channels of [3, 8]) {
+    for (const image of [
+      make([2, channels, 19, 18], dtype),
+      make([2, 19, 18, channels], dtype).permute([0, 3, 1, 2]),
+    ]) {
+      const [x, weight, bias] = [image, make([5, channels, 3, 3], dtype), make([5], dtype)].map((value) =>
+        ws.parameter(value),
+      );
+      for (const options of [{ size: 3, stride: 2, padding: 1 }, { size: 17 }])
+        ws.gradients([x], () => ws.sum(ws.maxPool2d(x.value, options)));
+      // Only 16-bit convolutions launch kernels of warpstep's own.
+      if (dtype !== 'bfloat16') continue;
+      ws.gradients([x, weight, bias], () =>
+        ws.sum(ws.conv2d(x.value, weight.value, { bias: bias.value, stride: 2, activation: 'relu' })),
+      );
+    }
+  }
+}
