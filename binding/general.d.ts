@@ -4,10 +4,73 @@ export interface GeneralCalls {
   // Strided views must not be empty.
   copy(stream: StreamId, destination: Slot, source: Slot): void;
   fill(stream: StreamId, destination: Slot, value: number): void;
-  elementwise(stream: StreamId, kind: number, out: Slot, a: Slot, b: OptionalSlot, scalar: Slot): void;
-  sum(stream: StreamId, outer: number, length: number, inner: number, x: Slot, out: Slot, accumulate: boolean): void;
-  softmax(stream: StreamId, rows: number, length: number, x: Slot, out: Slot): void;
-  argmax(stream: StreamId, rows: number, length: number, x: Slot, out: Slot): void;
+  /** `signature` is 1 << the number of inputs, plus bit i if input i is a scalar. */
+  elementwise(
+    stream: StreamId,
+    formula: number,
+    dtype: number,
+    signature: number,
+    out: Slot,
+    a: Slot,
+    b: OptionalSlot,
+    c: OptionalSlot,
+  ): void;
+  reduce(
+    stream: StreamId,
+    reducer: number,
+    outer: number,
+    length: number,
+    inner: number,
+    outerStride: number,
+    rowStride: number,
+    x: Slot,
+    out: Slot,
+    accumulate: boolean,
+  ): void;
+  softmax(
+    stream: StreamId,
+    outer: number,
+    length: number,
+    inner: number,
+    outerStride: number,
+    logarithm: boolean,
+    x: Slot,
+    out: Slot,
+  ): void;
+  softmaxBackward(
+    stream: StreamId,
+    outer: number,
+    length: number,
+    inner: number,
+    outerStride: number,
+    logarithm: boolean,
+    gradOutput: Slot,
+    y: Slot,
+    out: Slot,
+  ): void;
+  layerNorm(
+    stream: StreamId,
+    rows: number,
+    length: number,
+    eps: number,
+    x: Slot,
+    weight: OptionalSlot,
+    bias: OptionalSlot,
+    out: Slot,
+    statistics: OptionalSlot,
+  ): void;
+  layerNormBackward(
+    stream: StreamId,
+    rows: number,
+    length: number,
+    x: Slot,
+    gradOutput: Slot,
+    weight: OptionalSlot,
+    statistics: Slot,
+    gradInput: Slot,
+    gradParameters: OptionalSlot,
+  ): void;
+  indexAdd(stream: StreamId, rows: number, rowLength: number, count: number, x: Slot, indices: Slot, out: Slot): void;
   indexSelect(
     stream: StreamId,
     rows: number,

@@ -7,7 +7,7 @@ import type { Tensor } from '../tensor/tensor.js';
 import type { View } from '../tensor/view.js';
 import { defineOp, type Derivative, launch } from './gateway.js';
 import { asMatrices, MAX_EXTENT, multiply, multiplyAndSum } from './gemm.js';
-import { expectAccumulate } from './general/rows.js';
+import { expectAccumulate } from './general/reductions.js';
 import { resultOf } from './launch.js';
 
 const OP = 'matmul';

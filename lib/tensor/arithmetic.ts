@@ -1,36 +1,61 @@
-// The arithmetic that summing gradients takes, on views.
+// Elementwise formulas and reductions on views, with no checks: what the general ops and the tape are built on.
 import { native } from '../runtime/addon.js';
 import { codesOf } from '../runtime/enums.js';
 import { streamFor } from '../runtime/stream.js';
-import { copy, withPlain, withTemporary } from './copy.js';
-import { wideOf } from './dtype.js';
-import { sizeOf } from './shape.js';
-import { scalarSlot, segment, slot, type View } from './view.js';
+import { withPlain } from './copy.js';
+import { type DType, DTYPE_CODES } from './dtype.js';
+import { reduceInto } from './reduction.js';
+import { broadcast } from './reshaping.js';
+import { scalarSlot, slot, type View } from './view.js';
 
-const ADD = codesOf('Arithmetic', ['add']).add;
+export type Input = View | number;
 
-/** out = a + b, for floats of one shape and device. `out` may coincide with either. */
+/** The code of a formula in native/math/elementwise.h. */
+export const formulaOf = (name: string): number => codesOf('Formula', [name])[name];
+
+const ADD = formulaOf('add');
+
+/**
+ * out = formula(inputs), worked out as suits `dtype`. Inputs broadcast to `out`, and either coincide with it or lie
+ * apart. No view has a lazy sign.
+ */
+export function evaluateInto(op: string, formula: number, dtype: DType, out: View, inputs: readonly Input[]): void {
+  if (out.size === 0) return;
+  const stream = streamFor(op, out.storage.place);
+  let signature = 1 << inputs.length;
+  const slots = inputs.map((input, index) => {
+    if (typeof input !== 'number' && (input.size > 1 || input.dtype === 'bool'))
+      return slot(broadcast(op, 'an input', input, out.shape));
+    signature |= 1 << index;
+    return scalarSlot(input);
+  });
+  native.elementwise(
+    stream,
+    formula,
+    DTYPE_CODES.get(dtype) as number,
+    signature,
+    slot(out),
+    slots[0],
+    slots[1],
+    slots[2],
+  );
+}
+
+/** out = a + b, for floats of any dtypes on one device, rounded once. `out` may coincide with either. */
 export function addInto(op: string, out: View, a: View, b: View): void {
-  if (out.size > 0)
-    native.elementwise(streamFor(op, out.storage.place), ADD, slot(out), slot(a), slot(b), scalarSlot(0));
+  if (b.flags !== 0) {
+    withPlain(op, b, b.dtype, (plain) => {
+      addInto(op, out, a, plain);
+    });
+    return;
+  }
+  const isDouble = out.dtype === 'float64' || a.dtype === 'float64' || b.dtype === 'float64';
+  evaluateInto(op, ADD, isDouble ? 'float64' : 'float32', out, [a, b]);
 }
 
 /** Sums `x` over the dims along which `out` broadcasts to it. Both are floats on one device, with any strides. */
 export function sumInto(op: string, out: View, x: View, accumulate: boolean): void {
-  const { place } = out.storage;
   const added = x.shape.length - out.shape.length;
-  const dim = x.shape.findIndex((extent, i) => extent !== (out.shape[i - added] ?? 1));
-  withPlain(op, x, x.dtype, (plain) => {
-    if (dim < 0) {
-      const total = segment(plain, 0, out.shape);
-      if (accumulate) addInto(op, out, out, total);
-      else copy(op, out, total);
-      return;
-    }
-    withTemporary(op, place, x.shape.with(dim, 1), wideOf(x.dtype), (partial) => {
-      const [outer, inner] = [x.shape.slice(0, dim), x.shape.slice(dim + 1)].map(sizeOf);
-      native.sum(streamFor(op, place), outer, x.shape[dim], inner, slot(plain), slot(partial), false);
-      sumInto(op, out, partial, accumulate);
-    });
-  });
+  const kept = x.shape.map((_, dim) => out.shape[dim - added] ?? 1);
+  reduceInto(op, 'sum', broadcast(op, 'out', out, kept), x, accumulate);
 }

@@ -138,7 +138,7 @@ deviceTest('bad arguments are named, and out stays as it was', async (t, device)
   const [x, out] = [of('float32'), ws.full([2, 3], 5, { device })];
   for (const [call, message] of [
     [() => ws.add(x, of('float32', [2]), { out }), /^add: expected the shape of b .*\[2, 3\], got \[2\]/],
-    [() => ws.add(x, of('float16'), { out }), /^add: expected the dtype of b to be float32, got 'float16'/],
+    [() => ws.add(x, of('int32'), { out }), /^add: expected the dtype of b to be float64 or .*, got 'int32'/],
     [() => ws.add(1, x), /^add: expected a to be a Tensor, got 1/],
     [() => ws.add(x, '1', { out }), /^add: expected b to be a number, got '1'/],
     [() => ws.add(x, 1, { output: out }), /^add: unknown option 'output'/],

@@ -1,0 +1,193 @@
+// One row, shared by a group of threads that may pass over it several times.
+//
+// A thread's share is cut into chunks. With a pack length V above 1, a chunk is one aligned pack, and thread t of the
+// group takes packs t, t + threads, and so on. With V = 1 it is four elements that lie `threads` apart, which suits any
+// alignment and stride. The first chunks are loaded together and stay in registers. Those of a longer row are read
+// again in every pass, mostly from L1 or L2.
+#pragma once
+
+#include "cuda/kernel/pack.cuh"
+#include "cuda/kernel/reduce.cuh"
+
+namespace warpstep::cuda {
+
+// A power of two of threads: part of a warp, or the whole block.
+struct RowGroup {
+  int size;
+
+  WS_DEVICE int member() const { return threadIdx.x & (size - 1); }
+  WS_DEVICE int indexInBlock() const { return threadIdx.x >> (__ffs(size) - 1); }
+  WS_DEVICE int perBlock() const { return blockDim.x >> (__ffs(size) - 1); }
+  WS_DEVICE int64_t indexInGrid() const { return int64_t(blockIdx.x) * perBlock() + indexInBlock(); }
+
+  // Every thread of the block must call it.
+  template <class State, class Combine = Plus>
+  WS_DEVICE State reduce(State state, Combine combine = {}) const {
+    return size > kWarp ? reduceBlock(state, combine) : reduceLanes(state, size, combine);
+  }
+
+  Grid gridFor(int64_t groups) const {
+    const int threads = size > kWarp ? size : 4 * kWarp;
+    return {divideUp(groups, threads / size), threads};
+  }
+};
+
+// Ragged lets a row start and end inside a pack. All its arrays must then start equally far into one.
+template <class T, int V, int Inputs, bool Ragged = false>
+class Row {
+ public:
+  using W = Wide<T>;
+  static constexpr int kParts = V > 1 ? 1 : 4, N = kParts * V;
+  static constexpr int kCachedChunks = (V > 1 || sizeof(T) == 8 ? 4 : 6) / Inputs;
+  static constexpr int kCachedElements = kCachedChunks * N;
+
+  struct Chunk {
+    // Which of the cached chunks it is, known at compile time, or kCachedChunks for any other.
+    int slot;
+    // Of values[.][0], counted from the start of the row's first pack.
+    uint32_t at;
+    // Elements outside the row hold the padding.
+    W values[Inputs][N];
+  };
+
+  // `step` is the stride of the row's elements, and must be 1 unless V is.
+  WS_DEVICE Row(RowGroup group, const T* const (&inputs)[Inputs], uint32_t length, uint32_t step, W padding)
+      : group_(group), step_(step), padding_(padding) {
+    begin_ = Ragged && length > 0 ? reinterpret_cast<uintptr_t>(inputs[0]) / sizeof(T) % V : 0;
+    end_ = begin_ + length;
+#pragma unroll
+    for (int input = 0; input < Inputs; ++input) inputs_[input] = inputs[input] - begin_;
+#pragma unroll
+    for (int slot = 0; slot < kCachedChunks; ++slot) load(startOf(slot), cache_[slot]);
+#pragma unroll
+    for (int slot = 0; slot < kCachedChunks; ++slot) padEdges(startOf(slot), cache_[slot]);
+  }
+
+  WS_DEVICE RowGroup group() const { return group_; }
+  // How far apart a chunk's elements are in the row.
+  WS_DEVICE uint32_t spacing() const { return V > 1 ? 1 : group_.size; }
+  WS_DEVICE uint32_t columnOf(const Chunk& chunk, int i = 0) const { return chunk.at + i * spacing() - begin_; }
+  WS_DEVICE bool has(const Chunk& chunk, int i) const {
+    return (V > 1 && !Ragged) || columnOf(chunk, i) < end_ - begin_;
+  }
+
+  // Calls visit(chunk) for this thread's chunks, in order.
+  template <class Visit>
+  WS_DEVICE void forEach(Visit visit) const {
+#pragma unroll
+    for (int slot = 0; slot < kCachedChunks; ++slot) {
+      if (startOf(slot) >= end_) return;
+      visit(widen(slot, startOf(slot), cache_[slot]));
+    }
+    constexpr int kBatch = (V > 1 ? 4 : 2) / Inputs;
+#pragma unroll 1
+    for (uint32_t batch = kCachedChunks; startOf(batch) < end_; batch += kBatch) {
+      Loaded loaded[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) load(startOf(batch + i), loaded[i]);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (startOf(batch + i) >= end_) return;
+        padEdges(startOf(batch + i), loaded[i]);
+        visit(widen(kCachedChunks, startOf(batch + i), loaded[i]));
+      }
+    }
+  }
+
+  // Writes the chunk's elements of an array that is laid out like the row.
+  template <class Element>
+  WS_DEVICE void store(Element* row, const Chunk& chunk, const W (&values)[N]) const {
+    if constexpr (V > 1) {
+      if (!isEdge(chunk.at)) return Pack<Element, V>::of(values).store(row - begin_ + chunk.at);
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (has(chunk, i)) row[offsetOf(columnOf(chunk, i))] = convert<Element>(values[i]);
+    }
+  }
+
+  // Reads them from an aligned array of T or W, or gives `absent` if there is no array.
+  WS_DEVICE void loadColumns(const Dense& array, const Chunk& chunk, W absent, W (&values)[N]) const {
+    static_assert(!Ragged);
+    const auto read = [&](const auto* columns) {
+      if constexpr (V > 1) {
+        Pack<std::decay_t<decltype(*columns)>, V>::load(columns + chunk.at).widen(values);
+      } else {
+#pragma unroll
+        for (int i = 0; i < N; ++i) values[i] = has(chunk, i) ? convert<W>(columns[columnOf(chunk, i)]) : absent;
+      }
+    };
+    if (!array) {
+#pragma unroll
+      for (W& value : values) value = absent;
+    } else if (kIsNarrowFloat<T> && array.dtype == dtypeOf<T>()) {
+      read(array.as<T>());
+    } else {
+      read(array.as<W>());
+    }
+  }
+
+ private:
+  struct Loaded {
+    Pack<T, V> parts[Inputs][kParts];
+  };
+
+  WS_DEVICE uint32_t startOf(uint32_t chunk) const { return group_.member() * V + chunk * N * group_.size; }
+  WS_DEVICE uint64_t offsetOf(uint32_t at) const { return V > 1 ? at : uint64_t(at) * step_; }
+  WS_DEVICE bool isEdge(uint32_t at) const { return Ragged && (at < begin_ || at + V > end_); }
+
+  WS_DEVICE void load(uint32_t start, Loaded& loaded) const {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const uint32_t at = start + part * group_.size;
+#pragma unroll
+      for (int input = 0; input < Inputs; ++input) {
+        auto& pack = loaded.parts[input][part];
+        if constexpr (V > 1) {
+          pack = Pack<T, V>::load(inputs_[input] + at, at < end_);
+        } else {
+          pack = Pack<T, 1>::of({padding_});
+          if (at < end_) pack = Pack<T, 1>::load(inputs_[input] + offsetOf(at));
+        }
+      }
+    }
+  }
+
+  // The first and last packs of a ragged row also hold its neighbours' elements.
+  WS_DEVICE void padEdges(uint32_t at, Loaded& loaded) const {
+    if constexpr (Ragged) {
+      if (at >= end_ || !isEdge(at)) return;
+#pragma unroll
+      for (auto& parts : loaded.parts) {
+        W values[V];
+#pragma unroll
+        for (int i = 0; i < V; ++i) values[i] = at + i - begin_ < end_ - begin_ ? convert<W>(parts[0][i]) : padding_;
+        parts[0] = Pack<T, V>::of(values);
+      }
+    }
+  }
+
+  WS_DEVICE static Chunk widen(int slot, uint32_t at, const Loaded& loaded) {
+    Chunk chunk{slot, at};
+#pragma unroll
+    for (int input = 0; input < Inputs; ++input) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) chunk.values[input][i] = convert<W>(loaded.parts[input][i / V][i % V]);
+    }
+    return chunk;
+  }
+
+  RowGroup group_;
+  const T* inputs_[Inputs];
+  uint32_t begin_, end_, step_;
+  W padding_;
+  Loaded cache_[kCachedChunks];
+};
+
+// The smallest group that keeps `elements` in registers, if one of up to `most` threads can.
+template <class AnyRow>
+RowGroup groupToCache(int64_t elements, int least, int most) {
+  return RowGroup{powerOfTwoAtLeast(divideUp(elements, AnyRow::kCachedElements), least, most)};
+}
+
+}  // namespace warpstep::cuda
