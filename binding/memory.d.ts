@@ -2,8 +2,10 @@ import type { BufferId, DeviceIndex, EventId, GraphId, Handle, Slot, StreamId } 
 
 export interface MemoryCalls {
   release(handle: Handle): void;
-  /** The same, for what the garbage collector found. */
-  releaseCollected(handle: Handle): void;
+  /** Holds `owner` weakly, for `releaseCollected`. */
+  watchOwner(handle: Handle, owner: object, weight: number): void;
+  /** Releases the handles whose owners the garbage collector has taken, and returns the sum of their weights. */
+  releaseCollected(): number;
 
   memoryStats(device: DeviceIndex): {
     allocatedBytes: number;
@@ -13,7 +15,8 @@ export interface MemoryCalls {
   };
   resetPeakMemory(device: DeviceIndex): void;
 
-  allocate(stream: StreamId, bytes: number): BufferId;
+  /** In a capture, `untouched` memory has served no earlier tensor, so it keeps what is written between replays. */
+  allocate(stream: StreamId, bytes: number, untouched: boolean): BufferId;
   allocatePinned(gpu: DeviceIndex, bytes: number): BufferId;
   /** -1 for anything but GPU memory. */
   deviceOfPointer(address: bigint): DeviceIndex;
@@ -36,7 +39,7 @@ export interface MemoryCalls {
   synchronizeDevice(device: DeviceIndex): Promise<void>;
   createGraph(origin: StreamId): GraphId;
   /** A stream that records into the graph until the capture ends. */
-  addLane(graph: GraphId): StreamId;
+  addCaptureStream(graph: GraphId): StreamId;
   finishGraph(graph: GraphId): void;
   replayGraph(stream: StreamId, graph: GraphId): void;
 }

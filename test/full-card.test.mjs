@@ -44,6 +44,13 @@ fullCardTest('a request that fails leaves the free memory to other processes', (
   ),
 );
 
+fullCardTest('running out of memory collects forgotten tensors before it fails', (t, device) =>
+  withCardFull(device, 700 * MIB, async () => {
+    for (let round = 0; round < 10; round++) ws.empty([256 * MIB], { dtype: 'uint8', device });
+    t.is(await ws.full([], 7, { device }).item(), 7);
+  }),
+);
+
 async function withCardInWorkersPool(t, device, action) {
   await ws.zeros([], { device }).item();
   const worker = new Worker(new URL('fixtures/runtime/idle-pool.mjs', import.meta.url), { workerData: device });

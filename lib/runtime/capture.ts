@@ -20,27 +20,29 @@ export class Capture {
   static active: Capture | undefined;
   readonly replays: WriteCount = { writes: 0, retired: false };
   stamps: Renewable[] = [];
-  readonly #lanes = new Map<StreamId, StreamId>();
+  /** Checks that each replay makes first; one may throw to refuse it. */
+  readonly beforeReplay = new Set<() => void>();
+  readonly #streams = new Map<StreamId, StreamId>();
 
   constructor(
     readonly place: Place,
     readonly graph: GraphId,
   ) {}
 
-  /** Where the work meant for a stream is recorded. */
-  laneFor(op: string, stream: StreamId, place: Place): StreamId {
+  /** The capture stream that records the work meant for `stream`. */
+  streamFor(op: string, stream: StreamId, place: Place): StreamId {
     if (place !== this.place) throw invalid(op, `a graph of ${this.place.name} cannot capture work on ${place.name}`);
-    let lane = this.#lanes.get(stream);
-    if (lane === undefined) this.#lanes.set(stream, (lane = native.addLane(this.graph)));
-    return lane;
+    let captureStream = this.#streams.get(stream);
+    if (captureStream === undefined) this.#streams.set(stream, (captureStream = native.addCaptureStream(this.graph)));
+    return captureStream;
   }
 
-  releaseLanes(): void {
-    for (const lane of this.#lanes.values()) native.release(lane);
+  releaseStreams(): void {
+    for (const captureStream of this.#streams.values()) native.release(captureStream);
   }
 }
 
-/** Queues `fn`'s work for real, even during a capture. */
+/** Queues `fn`'s work for real, even during a capture. State that must last from replay to replay is allocated here. */
 export function outsideCapture(fn: () => void): void {
   const capture = Capture.active;
   Capture.active = undefined;

@@ -1,10 +1,11 @@
 import type { GraphId } from '../../binding.js';
+import { refuseInGradients } from '../tensor/recording.js';
 import { native } from './addon.js';
 import { callSynchronous, type Synchronous } from './arguments.js';
 import { Capture, refuseInCapture } from './capture.js';
 import { type Device, type Place, placeOf } from './device.js';
 import { disposed, invalid } from './errors.js';
-import { Owned, type Resource } from './owned.js';
+import { HEAVY, Owned, type Resource } from './owned.js';
 import { collecting } from './scope.js';
 import { makeReadOnly, strictClass } from './strict.js';
 import { streamFor } from './stream.js';
@@ -24,10 +25,10 @@ export class Graph<T> implements Disposable {
   private constructor(fn: () => T, place: Place) {
     const op = 'Graph.capture';
     if (typeof place !== 'object') throw invalid('Graph', 'graphs are made by Graph.capture(fn)');
-    this.#graph = new Owned(native.createGraph(streamFor(op, place)));
+    this.#graph = new Owned(native.createGraph(streamFor(op, place)), HEAVY);
     const capture = (this.#capture = Capture.active = new Capture(place, this.#graph.id));
     try {
-      // Opens the first lane, so that a capture of nothing is a graph too.
+      // Opens the first capture stream, so that a capture of nothing is a graph too.
       streamFor(op, place);
       this.result = collecting(this.#tensors, () => callSynchronous(op, fn));
       native.finishGraph(this.#graph.id);
@@ -37,7 +38,7 @@ export class Graph<T> implements Disposable {
       throw error;
     } finally {
       Capture.active = undefined;
-      capture.releaseLanes();
+      capture.releaseStreams();
     }
     makeReadOnly('Graph', this as Graph<T>, ['result']);
   }
@@ -45,6 +46,7 @@ export class Graph<T> implements Disposable {
   /** Records what `fn` queues on `device`. */
   static capture<T>(fn: Synchronous<T>, device?: Device): Graph<T> {
     refuseInCapture('Graph.capture', 'captures do not nest');
+    refuseInGradients('Graph.capture', 'the tape cannot follow a replay; call gradients inside the capture');
     return new Graph(fn, placeOf('Graph.capture', device));
   }
 
@@ -52,7 +54,8 @@ export class Graph<T> implements Disposable {
   replay(): void {
     refuseInCapture('replay', 'graphs do not nest');
     if (this.#graph.released) throw disposed('replay', 'the graph');
-    const { place, replays, stamps } = this.#capture;
+    const { place, replays, stamps, beforeReplay } = this.#capture;
+    for (const check of beforeReplay) check();
     native.replayGraph(streamFor('replay', place), this.#graph.id);
     replays.writes++;
     for (const stamp of stamps) stamp.renew();
@@ -62,6 +65,7 @@ export class Graph<T> implements Disposable {
   dispose(): void {
     this.#graph.dispose();
     this.#capture.replays.retired = true;
+    this.#capture.beforeReplay.clear();
     for (const tensor of this.#tensors.splice(0)) tensor.dispose();
   }
 

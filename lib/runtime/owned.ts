@@ -1,45 +1,25 @@
 import type { Handle } from '../../binding.js';
-import { native } from './addon.js';
+import { adopt, type Owner, release } from './collector.js';
 
-const forgotten = new FinalizationRegistry<Handle>((id) => {
-  native.releaseCollected(id);
-});
-
-// Registering costs as much as an allocation, and finalizers never run inside synchronous code anyway. So an object is
-// registered only if it outlives the code that made it.
-const young: Owned<Handle>[] = [];
-let registrationIsDue = false;
-const REGISTERED = -1;
+/** The weight of a handle that holds a thread or a recording, where a tensor's or an event's is 1. */
+export const HEAVY = 256;
 
 /** A native object, released explicitly or else when this is garbage collected. */
-export class Owned<Id extends Handle> {
+export class Owned<Id extends Handle> implements Owner {
   released = false;
-  #placeAmongYoung = young.push(this) - 1;
+  position = 0;
 
-  constructor(readonly id: Id) {
-    if (registrationIsDue) return;
-    registrationIsDue = true;
-    queueMicrotask(() => {
-      registrationIsDue = false;
-      for (const survivor of young.splice(0)) {
-        survivor.#placeAmongYoung = REGISTERED;
-        forgotten.register(survivor, survivor.id, survivor);
-      }
-    });
+  constructor(
+    readonly id: Id,
+    readonly weight = 1,
+  ) {
+    adopt(this);
   }
 
   dispose(): void {
     if (this.released) return;
     this.released = true;
-    if (this.#placeAmongYoung === REGISTERED) {
-      forgotten.unregister(this);
-    } else {
-      const last = young[young.length - 1];
-      last.#placeAmongYoung = this.#placeAmongYoung;
-      young[last.#placeAmongYoung] = last;
-      young.pop();
-    }
-    native.release(this.id);
+    release(this);
   }
 }
 

@@ -5,7 +5,7 @@ import { Capture, refuseInCapture, WOULD_WAIT } from './capture.js';
 import { CPU, type Device, type Place, placeOf } from './device.js';
 import { disposed, invalid, unexpected, type WarpstepError } from './errors.js';
 import { noteInUse, placesInUse } from './exit.js';
-import { Owned } from './owned.js';
+import { HEAVY, Owned } from './owned.js';
 import { expectAtMost, strict, strictClass } from './strict.js';
 
 /** A point in a stream, made by `stream.record()`. */
@@ -57,6 +57,7 @@ export class Stream implements Disposable {
     const { index } = this.place;
     this.#stream = new Owned(
       foreignAddress === undefined ? native.createStream(index) : native.wrapStream(index, foreignAddress),
+      HEAVY,
     );
     noteInUse(this.place);
   }
@@ -88,7 +89,7 @@ export class Stream implements Disposable {
   /** @internal Where work for this stream goes right now. */
   target(op: string): StreamId {
     if (this.#stream.released) throw disposed(op, 'the stream');
-    return Capture.active ? Capture.active.laneFor(op, this.#stream.id, this.place) : this.#stream.id;
+    return Capture.active ? Capture.active.streamFor(op, this.#stream.id, this.place) : this.#stream.id;
   }
 
   /** Marks the end of the work queued so far. */

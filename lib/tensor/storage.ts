@@ -1,19 +1,57 @@
+import { totalmem } from 'node:os';
 import type { BufferId } from '../../binding.js';
 import { native } from '../runtime/addon.js';
 import { Capture, type WriteCount } from '../runtime/capture.js';
-import { CPU, devices, type Place, placeOf } from '../runtime/device.js';
+import { Budget } from '../runtime/collector.js';
+import { CPU, cudaInfo, devices, type Place, placeOf } from '../runtime/device.js';
 import { WarpstepError } from '../runtime/errors.js';
-import { Owned } from '../runtime/owned.js';
+import { Owned, type Resource } from '../runtime/owned.js';
 import { streamFor } from '../runtime/stream.js';
 
 const MAX_BYTES = 2 ** 56;
+
+/** Each device's, by its index plus 1. */
+const budgets: (Budget | undefined)[] = [];
+
+function newBudget(place: Place): Budget {
+  const inUse = () => native.memoryStats(place.index).allocatedBytes;
+  // A collection takes milliseconds, in which a GPU writes far more than a CPU.
+  if (place !== CPU) return new Budget(2 ** 30, inUse, cudaInfo().gpus[place.index].memoryBytes);
+  return new Budget(2 ** 27, inUse, totalmem());
+}
+
+const budgetOf = (place: Place) => (budgets[place.index + 1] ??= newBudget(place));
+
+const isOutOfMemory = (error: unknown): error is WarpstepError =>
+  error instanceof WarpstepError && error.code === 'ERR_OUT_OF_MEMORY';
+
+function request(op: string, place: Place, bytes: number, pinned: boolean, untouched: boolean): BufferId {
+  if (bytes > MAX_BYTES)
+    throw new WarpstepError('ERR_OUT_OF_MEMORY', `asked for ${bytes} bytes, more than any device has`);
+  // Without a GPU there is nothing to pin memory for.
+  const gpu = pinned ? pinningGpu(op) : CPU;
+  return gpu === CPU
+    ? native.allocate(streamFor(op, place), bytes, untouched)
+    : native.allocatePinned(gpu.index, bytes);
+}
+
+/** Forgotten tensors may hold the memory that a request lacked. Returns whether any did. */
+function collectFor(place: Place, bytes: number): boolean {
+  if (bytes > budgetOf(place).capacity) return false;
+  const before = native.memoryStats(place.index).allocatedBytes;
+  Budget.collect();
+  return native.memoryStats(place.index).allocatedBytes < before;
+}
 
 /** Told, in stream order, of writes to a storage. `forGood` says that from now on it may be written unannounced. */
 export type WriteWatcher = (forGood: boolean) => void;
 
 /** A native buffer, shared by views. Each holder disposes it once; the last one frees it. */
 export class Storage extends Owned<BufferId> {
+  /** Disposed when this is freed, as a cached table that names it must be. */
+  dependents: Set<Resource> | undefined;
   #holders = 1;
+  #bytes = 0;
   #watcher: WriteWatcher | undefined;
   #unwatchable: boolean;
   #writes = 0;
@@ -32,21 +70,23 @@ export class Storage extends Owned<BufferId> {
     if (Capture.active) this.countWritesOf(Capture.active.replays);
   }
 
-  static allocate(op: string, place: Place, bytes: number, pinned = false): Storage {
+  /**
+   * In a capture the memory may serve other tensors earlier in each replay. `untouched` rules that out, for a tensor
+   * that the capture may leave unwritten.
+   */
+  static allocate(op: string, place: Place, bytes: number, pinned = false, untouched = false): Storage {
+    let id: BufferId;
     try {
-      if (bytes > MAX_BYTES)
-        throw new WarpstepError('ERR_OUT_OF_MEMORY', `asked for ${bytes} bytes, more than any device has`);
-      // Without a GPU there is nothing to pin memory for.
-      const gpu = pinned ? pinningGpu(op) : CPU;
-      return new Storage(
-        gpu === CPU ? native.allocate(streamFor(op, place), bytes) : native.allocatePinned(gpu.index, bytes),
-        place,
-      );
+      id = request(op, place, bytes, pinned, untouched);
     } catch (error) {
-      if (error instanceof WarpstepError && error.code === 'ERR_OUT_OF_MEMORY')
-        error.message = `${op}: ${error.message}`;
+      if (!isOutOfMemory(error)) throw error;
+      if (collectFor(place, bytes)) return Storage.allocate(op, place, bytes, pinned, untouched);
+      error.message = `${op}: ${error.message}`;
       throw error;
     }
+    const storage = new Storage(id, place);
+    budgetOf(place).spend((storage.#bytes = bytes));
+    return storage;
   }
 
   /** Grows with every write that warpstep queues. Writes through `pointer` cannot be seen. */
@@ -97,7 +137,10 @@ export class Storage extends Owned<BufferId> {
   }
 
   override dispose(): void {
-    if (--this.#holders === 0) super.dispose();
+    if (--this.#holders !== 0) return;
+    if (this.dependents) for (const dependent of this.dependents) dependent.dispose();
+    budgetOf(this.place).refund(this.#bytes);
+    super.dispose();
   }
 }
 

@@ -174,6 +174,7 @@ export class Tensor implements Disposable {
   /** Any strides, dtypes and devices; `source` broadcasts, and may overlap this tensor. */
   copyFrom(source: Tensor): this {
     const op = 'copyFrom';
+    this.#live(op);
     const from = Tensor.viewOf(op, 'source', source);
     recording.active?.expectConstant(op, 'source', from);
     copy(op, this.#writable(op), from);
@@ -269,7 +270,7 @@ export function createTensor(
   const pinned = expectBoolean(op, 'pinned', options.pinned, false);
   const place = (options.device === undefined && (pinned ? CPU : defaultPlace)) || placeOf(op, options.device);
   if (pinned && place !== CPU) throw unexpected(op, 'the device of a pinned tensor', "'cpu'", options.device);
-  const storage = Storage.allocate(op, place, sizeOf(shape) * BYTES[dtype], pinned);
+  const storage = Storage.allocate(op, place, sizeOf(shape) * BYTES[dtype], pinned, !initialize);
   const view = makeView(storage, 0, shape, contiguousStrides(shape), dtype, 0);
   try {
     initialize?.(view);

@@ -12,10 +12,14 @@ WS_EXPORT(setErrorFactory) {
 
 WS_EXPORT(release) { call.environment().release(call.number()); }
 
-WS_EXPORT(releaseCollected) {
-  call.environment().release(call.number());
-  call.environment().noteCollection();
+WS_EXPORT(watchOwner) {
+  const double handle = call.number();
+  const auto owner = call.value();
+  require(owner.IsObject(), "expected an object");
+  call.environment().watchOwner(handle, owner.As<Napi::Object>(), call.count(INT32_MAX));
 }
+
+WS_EXPORT(releaseCollected) { call.returnsNumber(double(call.environment().releaseCollected())); }
 
 static Napi::Object initialize(Napi::Env env, Napi::Object exports) {
   auto* environment = new Environment(env);

@@ -35,20 +35,43 @@ Device& Environment::device(int index) {
 }
 
 double Environment::add(std::shared_ptr<Object> object) {
-  objects_.emplace(++lastHandle_, std::move(object));
+  objects_.emplace(++lastHandle_, Entry{std::move(object)});
   return double(lastHandle_);
 }
 
-Object* Environment::find(double handle) {
+Environment::Entry& Environment::find(double handle) {
   require(handle >= 1 && handle <= double(lastHandle_), "expected a handle");
   const auto found = objects_.find(uint64_t(handle));
   if (found == objects_.end()) throw Error("ERR_DISPOSED", "the handle has been released");
-  return found->second.get();
+  return found->second;
 }
 
 void Environment::release(double handle) {
-  find(handle)->close();
+  find(handle).object->close();
   objects_.erase(uint64_t(handle));
+}
+
+void Environment::watchOwner(double handle, Napi::Object owner, int64_t weight) {
+  Entry& entry = find(handle);
+  entry.owner = Napi::Weak(owner);
+  entry.weight = weight;
+}
+
+int64_t Environment::releaseCollected() {
+  std::vector<uint64_t> handles;
+  int64_t weight = 0;
+  for (const auto& [handle, entry] : objects_) {
+    if (entry.owner.IsEmpty()) continue;
+    // An owner that was looked at stays alive until its handle scope closes.
+    const Napi::HandleScope scope(env_);
+    if (!entry.owner.Value().IsEmpty()) continue;
+    handles.push_back(handle);
+    weight += entry.weight;
+  }
+  for (const uint64_t handle : handles) release(double(handle));
+  // The high-water mark starts again from here.
+  if (!handles.empty()) reportBytes(std::min(reportedBytes_, allocatedBytes()));
+  return weight;
 }
 
 Napi::Float64Array Environment::createSlots() {
@@ -85,11 +108,9 @@ void Environment::noteAllocation() {
   if (allocatedBytes() >= reportedBytes_ + kReportStep) reportBytes(allocatedBytes());
 }
 
-void Environment::noteCollection() { reportBytes(std::min(reportedBytes_, allocatedBytes())); }
-
 void Environment::shutDown() {
   // Closing comes first, since a group lets its queued collectives finish for the sake of the other ranks.
-  for (const auto& [handle, object] : objects_) object->close();
+  for (const auto& [handle, entry] : objects_) entry.object->close();
   for (const auto& [index, device] : devices_) device->cancelQueuedWork();
   for (const auto& [index, device] : devices_) {
     for (const auto& event : device->outstandingWork()) ignoringErrors([&] { event->block(); });

@@ -21,9 +21,14 @@ class Environment {
 
   double add(std::shared_ptr<Object> object);
   void release(double handle);
+  // Keeps a weak reference to the handle's owner. Unlike a finalizer or a WeakRef, it shows in the middle of
+  // synchronous code that the owner has been collected.
+  void watchOwner(double handle, Napi::Object owner, int64_t weight);
+  // Releases the handles whose owners have been collected, and returns the sum of their weights.
+  int64_t releaseCollected();
   template <class T>
   T& get(double handle) {
-    auto* object = dynamic_cast<T*>(find(handle));
+    auto* object = dynamic_cast<T*>(find(handle).object.get());
     require(object != nullptr, "the handle names another kind of object");
     return *object;
   }
@@ -37,20 +42,24 @@ class Environment {
 
   // Lets the garbage collector feel a new high-water mark of tensor memory, without a cost in a steady loop.
   void noteAllocation();
-  // The collector has freed something, so the mark starts again from here.
-  void noteCollection();
   // Stops queued work, waits for what has started, and frees everything.
   void shutDown();
 
  private:
-  Object* find(double handle);
+  struct Entry {
+    std::shared_ptr<Object> object;
+    Napi::ObjectReference owner{};
+    int64_t weight = 0;
+  };
+
+  Entry& find(double handle);
   size_t allocatedBytes() const;
   void reportBytes(size_t bytes);
 
   Napi::Env env_;
   Mailbox mailbox_;
   std::map<int, std::unique_ptr<Device>> devices_;
-  std::unordered_map<uint64_t, std::shared_ptr<Object>> objects_;
+  std::unordered_map<uint64_t, Entry> objects_;
   uint64_t lastHandle_ = 0;
   size_t reportedBytes_ = 0;
   Napi::FunctionReference makeError_;

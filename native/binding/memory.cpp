@@ -40,7 +40,8 @@ struct Reading {
 
 WS_EXPORT(allocate) {
   Stream& stream = call.stream();
-  call.returnsHandle(stream.device().allocate(stream, call.count(kMaxBytes)));
+  const size_t bytes = call.count(kMaxBytes);
+  call.returnsHandle(stream.device().allocate(stream, bytes, call.flag()));
   call.environment().noteAllocation();
 }
 
@@ -82,11 +83,14 @@ WS_EXPORT(wrapPointer) {
   call.returnsHandle(std::make_shared<Buffer>(device, data, bytes, std::move(ticket)));
 }
 
-// Whoever is given the address may queue work on it, so it counts as used.
+// Whoever is given the address may queue work on it at any time.
 WS_EXPORT(addressOf) {
-  call.stream();
+  Stream& stream = call.stream();
   const int64_t count = call.count();
-  call.returns(Napi::BigInt::New(call.env(), reinterpret_cast<uint64_t>(call.dense(count, AnyType::kMask).data)));
+  const Located view = call.denseOnAnyDevice(count, AnyType::kMask);
+  require(&view.buffer->device() == &stream.device(), "the view and the stream are on different devices");
+  stream.useFromNowOn(*view.buffer);
+  call.returns(Napi::BigInt::New(call.env(), reinterpret_cast<uint64_t>(view.dense.data)));
 }
 
 WS_EXPORT(upload) {

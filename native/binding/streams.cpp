@@ -55,9 +55,13 @@ WS_EXPORT(synchronizeStream) {
 
 WS_EXPORT(synchronizeDevice) {
   Device& device = call.device();
+  device.cache().rest();
   call.returnsAfter(
       device, [&](const HostTask& task) { device.afterOutstandingWork(task); },
-      [env = call.env()] { return env.Undefined(); });
+      [&device, env = call.env()] {
+        device.freeFinished();
+        return env.Undefined();
+      });
 }
 
 WS_EXPORT(createGraph) {
@@ -65,7 +69,7 @@ WS_EXPORT(createGraph) {
   call.returnsHandle(origin.device().createGraph(origin));
 }
 
-WS_EXPORT(addLane) { call.returnsHandle(call.object<Graph>().addLane()); }
+WS_EXPORT(addCaptureStream) { call.returnsHandle(call.object<Graph>().addCaptureStream()); }
 
 WS_EXPORT(finishGraph) { call.object<Graph>().finish(); }
 

@@ -8,15 +8,15 @@ namespace warpstep {
 
 Graph::Graph(Stream& origin) : origin_(share(origin)) { require(!origin.capturing(), "captures cannot be nested"); }
 
-std::shared_ptr<Stream> Graph::addLane() {
+std::shared_ptr<Stream> Graph::addCaptureStream() {
   require(state_ == State::Capturing, "the capture has ended");
-  auto lane = createLane(lanes_.empty());
-  lanes_.push_back(lane);
+  auto stream = createCaptureStream(streams_.empty());
+  streams_.push_back(stream);
   if (start_)
-    lane->wait(*start_);
+    stream->wait(*start_);
   else
-    start_ = lane->record();
-  return lane;
+    start_ = stream->record();
+  return stream;
 }
 
 void Graph::retain(Resource& resource) {
@@ -25,23 +25,24 @@ void Graph::retain(Resource& resource) {
 
 void Graph::stopCapturing(bool keep) {
   state_ = State::Closed;
-  if (lanes_.empty()) return;
+  arena_.reset();
+  if (streams_.empty()) return;
   std::optional<Error> failure;
-  ignoringErrors([&] {  // a lane that cannot join makes endCapture fail
-    for (const auto& lane : lanes_) lanes_.front()->wait(*lane->record());
+  ignoringErrors([&] {  // a stream that cannot join makes endCapture fail
+    for (const auto& stream : streams_) streams_.front()->wait(*stream->record());
   });
   try {
-    endCapture(*lanes_.front(), keep);
+    endCapture(*streams_.front(), keep);
   } catch (...) {
     failure = currentError();
   }
-  for (const auto& lane : lanes_) lane->end();
-  lanes_.clear();
+  for (const auto& stream : streams_) stream->end();
+  streams_.clear();
   if (failure) throw *failure;
 }
 
 void Graph::finish() {
-  require(state_ == State::Capturing && !lanes_.empty(), "the graph is not being captured");
+  require(state_ == State::Capturing && !streams_.empty(), "the graph is not being captured");
   stopCapturing(true);
   state_ = State::Ready;
 }

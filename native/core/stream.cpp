@@ -17,15 +17,16 @@ Stream::Stream(Device& device, Graph* graph) : device_(device), graph_(graph), i
 
 Stream& Stream::uncaptured() { return graph_ ? graph_->origin() : *this; }
 
-void Stream::use(Resource& resource) {
-  if (graph_) return graph_->retain(resource);
-  for (const auto& user : resource.users_) {
-    if (user.get() == this) return;
+void Stream::useUntil(Resource& resource, uint64_t epoch) {
+  if (graph_) {
+    if (!resource.useInCapture(*this, epoch)) graph_->retain(resource);
+    return;
   }
+  if (resource.extendUse(*this, epoch)) return;
   resource.forgetFinishedUsers();
   resource.beforeFirstUse(*this);
-  resource.users_.push_back(share(*this));
-  for (const auto& member : resource.members_) use(*member);
+  resource.users_.push_back({share(*this), epoch});
+  for (const auto& member : resource.members_) useUntil(*member, epoch);
 }
 
 std::shared_ptr<Event> Stream::record(bool timed) {
@@ -47,9 +48,14 @@ void Stream::wait(Event& event) {
   awaited = std::max(awaited, event.epoch_);
 }
 
-void Stream::waitForAllocation(Stream& home, uint64_t epoch) {
-  const auto awaited = awaitedEpochs_.find(home.id_);
-  if (awaited == awaitedEpochs_.end() || awaited->second <= epoch) wait(*home.record());
+bool Stream::isAfter(StreamPosition position) const {
+  if (position.streamId == id_) return true;
+  const auto awaited = awaitedEpochs_.find(position.streamId);
+  return awaited != awaitedEpochs_.end() && awaited->second > position.epoch;
+}
+
+void Stream::waitUntilAfter(Stream& other, StreamPosition position) {
+  if (!isAfter(position)) wait(*other.record());
 }
 
 void Stream::close() {
@@ -58,7 +64,10 @@ void Stream::close() {
 
 void Stream::end() {
   if (closed_) return;
-  if (!graph_) ignoringErrors([&] { end_ = record(); });
+  if (!graph_) {
+    ignoringErrors([&] { device_.cache_.forget(*this); });
+    ignoringErrors([&] { end_ = record(); });
+  }
   closed_ = true;
   graph_ = nullptr;
   ignoringErrors([&] { releaseQueue(); });

@@ -16,6 +16,11 @@ class Resource;
 // Runs on a back end's own thread. It must not call CUDA, wait for queued work, or own an Object.
 using HostTask = std::function<void()>;
 
+// A place in a stream that costs no event: after `epoch` of its events, and before the next.
+struct StreamPosition {
+  uint64_t streamId, epoch;
+};
+
 // A point in a stream.
 class Event : public Object {
  public:
@@ -36,23 +41,31 @@ class Event : public Object {
 
 class Stream : public Object {
  public:
-  // With a graph, this is one of its lanes: work is recorded there instead of run.
+  // With a graph, this is a capture stream: work is recorded in the graph instead of run.
   Stream(Device& device, Graph* graph);
 
   Device& device() const { return device_; }
   Graph* capturing() const { return graph_; }
   bool isClosed() const { return closed_; }
-  // Where memory is allocated and initialised: this stream, or for a lane the real one that the capture began on.
+  // This stream, or for a capture stream the real one that the capture began on.
   Stream& uncaptured();
 
-  // Keeps `resource` valid for everything queued here so far and from now on.
-  void use(Resource& resource);
+  // Keeps `resource` valid for the op being queued. Each op must say so again.
+  void use(Resource& resource) { useUntil(resource, epoch_); }
+  // The same for whatever is queued here until the resource is freed.
+  void useFromNowOn(Resource& resource) { useUntil(resource, UINT64_MAX); }
+
+  StreamPosition position() const { return {id_, epoch_}; }
+  // Whether work queued here from now on is known to run after what had been queued at `position`.
+  bool isAfter(StreamPosition position) const;
+  // Makes it so, for a position in `other`.
+  void waitUntilAfter(Stream& other, StreamPosition position);
 
   // After `close`, the end of the stream.
   std::shared_ptr<Event> record(bool timed = false);
   // The event may be of any device.
   void wait(Event& event);
-  // A lane ignores this: it ends with its capture.
+  // A capture stream ignores this: it ends with its capture.
   void close() override;
 
   // Runs `task` in stream order, also when the device has failed: later work waits for it.
@@ -69,10 +82,9 @@ class Stream : public Object {
   virtual void releaseQueue() = 0;
 
  private:
-  friend class Buffer;
   friend class Graph;
   void end();
-  void waitForAllocation(Stream& home, uint64_t epoch);
+  void useUntil(Resource& resource, uint64_t epoch);
 
   Device& device_;
   Graph* graph_;

@@ -42,7 +42,7 @@ class Table : public Resource {
     view_ = {reinterpret_cast<const Entry*>(buffer->data()),
              reinterpret_cast<const int32_t*>(buffer->data() + entryBytes), int32_t(entries.size()),
              int32_t(owners.size())};
-    // Other streams must wait for the upload, which on the CPU no allocation stands in for.
+    // Other streams must wait for the upload.
     uploaded_ = home.record();
   }
 

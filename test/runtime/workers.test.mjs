@@ -23,6 +23,10 @@ deviceTest('a worker’s faults and memory are its own, and one that it never to
   });
 });
 
+deviceTest('a worker may start, train and end while this thread captures', async (t, device) => {
+  t.is(await fixtureResult(t, FIXTURE, ['endInCapture', device]), 5);
+});
+
 deviceTest('the process may exit while workers are busy', async (t, device) => {
   t.deepEqual(await runFixture(FIXTURE, ['exitUnderneath', device]), { code: 7, signal: null, stdout: '', stderr: '' });
 });

@@ -1,5 +1,6 @@
 #include "cpu/runtime/device.h"
 
+#include <sys/mman.h>
 #include <sys/sysinfo.h>
 
 #include <algorithm>
@@ -10,6 +11,23 @@
 
 namespace warpstep::cpu {
 namespace {
+
+// How much freed memory may wait for queued work before the caller does.
+constexpr size_t kMostPendingBytes = 128 << 20;
+constexpr size_t kMostIdleBytes = size_t(1) << 30;
+
+void* allocateAligned(size_t size) {
+  void* data = nullptr;
+  return posix_memalign(&data, 64, size) == 0 ? data : nullptr;
+}
+
+struct OwnedBlocks {
+  std::vector<Block> blocks;
+
+  ~OwnedBlocks() {
+    for (const Block& block : blocks) free(block.data);
+  }
+};
 
 size_t machineBytes() {
   static const size_t bytes = [] {
@@ -27,12 +45,13 @@ bool fitsInHostMemory(const warpstep::Device& cpu, size_t bytes) {
 }
 
 std::shared_ptr<void> allocateHost(size_t bytes) {
-  void* data = nullptr;
-  if (posix_memalign(&data, 64, roundUp(std::max<size_t>(bytes, 1), 16)) != 0) return nullptr;
-  return {data, free};
+  void* data = allocateAligned(roundUp(std::max<size_t>(bytes, 1), 16));
+  return data ? std::shared_ptr<void>(data, free) : nullptr;
 }
 
-Device::Device() : warpstep::Device(kCpuIndex, std::make_shared<FaultRecord>()) {}
+Device::Device() : warpstep::Device(kCpuIndex, std::make_shared<FaultRecord>()) {
+  limits_ = {machineBytes(), std::min(kMostIdleBytes, machineBytes() / 8)};
+}
 
 std::shared_ptr<warpstep::Stream> Device::newStream() { return std::make_shared<Stream>(*this); }
 
@@ -40,10 +59,30 @@ std::shared_ptr<warpstep::Graph> Device::createGraph(warpstep::Stream& origin) {
   return std::make_shared<Graph>(origin);
 }
 
-std::shared_ptr<Buffer> Device::newBuffer(warpstep::Stream&, size_t bytes) {
-  if (!fitsInHostMemory(*this, bytes)) return nullptr;
-  auto memory = allocateHost(bytes);
-  return memory ? std::make_shared<Buffer>(*this, memory.get(), bytes, memory) : nullptr;
+void* Device::newBlock(warpstep::Stream&, size_t size, bool) {
+  waitForFrees(kMostPendingBytes);
+  return fitsInHostMemory(*this, size + cache().idleBytes()) ? allocateAligned(size) : nullptr;
+}
+
+void Device::freeBlocks(std::vector<Block> blocks, const std::vector<warpstep::Stream*>& users) {
+  size_t bytes = 0;
+  for (const Block& block : blocks) bytes += block.size;
+  auto owned = std::make_shared<OwnedBlocks>();
+  owned->blocks = std::move(blocks);
+  freeAfter(users, std::move(owned), bytes);
+}
+
+std::shared_ptr<void> Device::reserveAddresses(size_t bytes) {
+  void* range = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (range == MAP_FAILED) return nullptr;
+  return {range, [bytes](void* unused) { munmap(unused, bytes); }};
+}
+
+std::shared_ptr<void> Device::mapPages(char* address, size_t bytes, bool) {
+  waitForFrees(kMostPendingBytes);
+  if (!fitsInHostMemory(*this, bytes + cache().idleBytes()) || mprotect(address, bytes, PROT_READ | PROT_WRITE) != 0)
+    return nullptr;
+  return {address, [bytes](void* unused) { madvise(unused, bytes, MADV_DONTNEED); }};
 }
 
 void Device::finishInBackground(std::unique_ptr<Worker> worker) {

@@ -11,7 +11,6 @@ class Device final : public warpstep::Device {
  public:
   Device();
 
-  size_t reservedBytes() override { return memoryStats().allocatedBytes; }
   std::shared_ptr<warpstep::Graph> createGraph(warpstep::Stream& origin) override;
   void cancelQueuedWork() override { cancelled_ = true; }
   bool isCancelled() const { return cancelled_; }
@@ -21,7 +20,11 @@ class Device final : public warpstep::Device {
 
  private:
   std::shared_ptr<warpstep::Stream> newStream() override;
-  std::shared_ptr<Buffer> newBuffer(warpstep::Stream& stream, size_t bytes) override;
+  void* newBlock(warpstep::Stream& stream, size_t size, bool lastResort) override;
+  void freeBlocks(std::vector<Block> blocks, const std::vector<warpstep::Stream*>& users) override;
+  std::shared_ptr<void> reserveAddresses(size_t bytes) override;
+  std::shared_ptr<void> mapPages(char* address, size_t bytes, bool lastResort) override;
+  size_t heldBytes() override { return memoryStats().allocatedBytes + cache().idleBytes(); }
 
   std::atomic<bool> cancelled_{false};
   std::vector<std::unique_ptr<Worker>> finishing_;

@@ -14,7 +14,7 @@ class Graph final : public warpstep::Graph {
   void append(HostTask work) { tasks_->push_back(std::move(work)); }
 
  private:
-  std::shared_ptr<warpstep::Stream> createLane(bool) override {
+  std::shared_ptr<warpstep::Stream> createCaptureStream(bool) override {
     return std::make_shared<Stream>(static_cast<Device&>(device()), *this);
   }
   void endCapture(warpstep::Stream&, bool) override {}

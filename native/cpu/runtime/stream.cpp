@@ -80,7 +80,7 @@ std::shared_ptr<Event> Stream::recordEvent(bool) {
   return event;
 }
 
-// Lanes record into one list in program order, which already honours every wait among them.
+// Capture streams record into one list in program order, which already honours every wait among them.
 void Stream::waitForEvent(Event& event) {
   if (capturing() || event.done()) return;
   auto passed = std::make_shared<Latch>();

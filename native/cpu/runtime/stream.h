@@ -32,7 +32,7 @@ class Stream final : public warpstep::Stream {
 
   Device& cpu_;
   std::weak_ptr<warpstep::Stream> leader_;
-  std::unique_ptr<Worker> worker_;  // null in a lane
+  std::unique_ptr<Worker> worker_;  // null in a capture stream
   std::shared_ptr<std::atomic<size_t>> stagedBytes_ = std::make_shared<std::atomic<size_t>>(0);
 };
 

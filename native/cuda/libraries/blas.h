@@ -61,16 +61,10 @@ struct Blas {
 
  private:
   Blas() {
-    // cuBLAS 13 does not run on an older driver; cuBLAS 12 runs on any.
-    int driver = 0;
-    cudaDriverGetVersion(&driver);
-    std::vector<std::string> names;
-    for (const std::string folder : {"", "/usr/local/cuda/lib64/"}) {
-      if (driver == 0 || driver >= 13000) names.push_back(folder + "libcublasLt.so.13");
-      names.push_back(folder + "libcublasLt.so.12");
-    }
+    Library::Names names;
+    for (int major : libraries::usableCudaMajors()) names.push_back("libcublasLt.so." + std::to_string(major));
     const Library library("cuBLAS, which matmul needs on a GPU,", Library::fromEnvironment("WARPSTEP_CUBLAS"), names,
-                          "Install libcublas 12 or 13 (NVIDIA's libcublas-12-9 package, or conda-forge's libcublas)");
+                          "Run `npx warpstep setup`, or install libcublas 12 or 13 from NVIDIA or conda-forge");
     library.bind(getVersion, "cublasLtGetVersion");
     library.bind(statusName, "cublasLtGetStatusName");
     library.bind(create, "cublasLtCreate");

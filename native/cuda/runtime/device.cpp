@@ -1,38 +1,14 @@
 #include "cuda/runtime/device.h"
 
-#include <algorithm>
-
 #include "cuda/runtime/graph.h"
 #include "cuda/runtime/pinned.h"
 #include "cuda/runtime/stream.h"
+#include "cuda/runtime/virtual_memory.h"
 
 namespace warpstep::cuda {
 namespace {
 
 constexpr size_t kMostCallbackStreams = 8;
-
-size_t blockSize(size_t bytes) { return roundUp(std::max<size_t>(bytes, 1), 16); }
-
-class PoolBuffer final : public Buffer {
- public:
-  PoolBuffer(Stream& home, void* data, size_t bytes) : Buffer(home, data, bytes) {}
-  ~PoolBuffer() override {
-    ignoringErrors([&] { release(); });
-  }
-
- private:
-  void release() {
-    auto& home = static_cast<Stream&>(*home_);
-    if (!home.isClosed() && (users_.empty() || (users_.size() == 1 && users_[0] == home_))) {
-      return home.cache().put(data(), blockSize(bytes()));
-    }
-    const cudaStream_t freeing = home.gpu().freeingStream();
-    if (std::find(users_.begin(), users_.end(), home_) == users_.end()) users_.push_back(home_);
-    for (const auto& user : users_) check(cudaStreamWaitEvent(freeing, static_cast<Event&>(*user->record()).handle()));
-    activate(device().index());
-    check(cudaFreeAsync(data(), freeing));
-  }
-};
 
 std::shared_ptr<void> faultRecordOf(int index) {
   check(cudaSetDevice(index));
@@ -45,7 +21,10 @@ Device::Device(int index)
     : warpstep::Device(index, faultRecordOf(index)),
       properties_(readProperties(index)),
       pool_(index),
-      freeing_(createStreamHandle()) {}
+      freeing_(createStreamHandle()) {
+  // The driver can lend the pool's idle memory to other threads and libraries, but not the cache's.
+  limits_ = {pool_.totalBytesOnCard(), pool_.totalBytesOnCard() / 4};
+}
 
 Device::~Device() {
   ignoringErrors([&] { activate(index()); });
@@ -93,20 +72,33 @@ std::shared_ptr<warpstep::Graph> Device::createGraph(warpstep::Stream& origin) {
   return std::make_shared<Graph>(origin);
 }
 
-std::shared_ptr<Buffer> Device::newBuffer(warpstep::Stream& anyStream, size_t bytes) {
-  if (bytes > pool_.totalBytesOnCard()) return nullptr;
-  auto& stream = static_cast<Stream&>(anyStream);
-  const size_t size = blockSize(bytes);
-  void* data = stream.cache().take(size);
-  if (!data) data = pool_.allocate(stream.handle(), size);
-  if (!data) {
-    // The last resort is to wait: memory that was freed on other streams becomes usable when they get there.
-    for (warpstep::Stream* open : openStreams()) static_cast<Stream*>(open)->cache().flush();
-    for (const auto& event : outstandingWork()) event->block();
-    check(cudaStreamSynchronize(freeing_));
-    data = pool_.allocateAsLastResort(stream.handle(), size);
+void* Device::newBlock(warpstep::Stream& stream, size_t size, bool lastResort) {
+  const cudaStream_t handle = static_cast<Stream&>(stream).handle();
+  return lastResort ? pool_.allocateAsLastResort(handle, size) : pool_.allocate(handle, size);
+}
+
+void Device::freeBlocks(std::vector<Block> blocks, const std::vector<warpstep::Stream*>& users) {
+  activate(index());
+  const bool hasOneUser = users.size() == 1 && !users[0]->isClosed();
+  if (!hasOneUser) {
+    for (warpstep::Stream* user : users)
+      check(cudaStreamWaitEvent(freeing_, static_cast<Event&>(*user->record()).handle()));
   }
-  return data ? std::make_shared<PoolBuffer>(stream, data, bytes) : nullptr;
+  const cudaStream_t stream = hasOneUser ? static_cast<Stream*>(users[0])->handle() : freeing_;
+  for (const Block& block : blocks) check(cudaFreeAsync(block.data, stream));
+}
+
+std::shared_ptr<void> Device::reserveAddresses(size_t bytes) { return reserveDeviceAddresses(index(), bytes); }
+
+std::shared_ptr<void> Device::mapPages(char* address, size_t bytes, bool lastResort) {
+  if (lastResort && !pool_.cardHasRoomFor(bytes)) return nullptr;
+  return mapDevicePages(index(), address, bytes);
+}
+
+void Device::trim() {
+  activate(index());
+  check(cudaStreamSynchronize(freeing_));
+  pool_.releaseUnused();
 }
 
 }  // namespace warpstep::cuda

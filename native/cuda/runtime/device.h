@@ -23,26 +23,30 @@ class Device final : public warpstep::Device {
 
   const Properties& properties() const { return properties_; }
   void throwLateError(const LateError& late) override;
-  size_t reservedBytes() override { return pool_.reservedBytes(); }
   std::shared_ptr<warpstep::Graph> createGraph(warpstep::Stream& origin) override;
   std::shared_ptr<warpstep::Stream> wrapStream(cudaStream_t handle);
 
-  // Streams that only wait on behalf of others, so that no stream of the user's is held up.
-  // Callbacks take an idle one if they can, or they would wait for one another.
+  // A stream that only waits on behalf of others, so that no stream of the user's is held up. It is an idle one if
+  // possible, or callbacks would wait for one another.
   cudaStream_t callbackStream();
-  cudaStream_t freeingStream() const { return freeing_; }
 
-  // matmul's cuBLAS handle and plans, made on first use.
+  // matmul's cuBLAS plans, made on first use.
   std::shared_ptr<void> blas;
 
  private:
   std::shared_ptr<warpstep::Stream> newStream() override;
-  std::shared_ptr<Buffer> newBuffer(warpstep::Stream& stream, size_t bytes) override;
+  void* newBlock(warpstep::Stream& stream, size_t size, bool lastResort) override;
+  void freeBlocks(std::vector<Block> blocks, const std::vector<warpstep::Stream*>& users) override;
+  std::shared_ptr<void> reserveAddresses(size_t bytes) override;
+  std::shared_ptr<void> mapPages(char* address, size_t bytes, bool lastResort) override;
+  void trim() override;
+  size_t heldBytes() override { return pool_.reservedBytes() + mappedBytes(); }
   std::string describeRoom() const override;
 
   const Properties properties_;
   MemoryPool pool_;
   std::vector<cudaStream_t> callbacks_;
+  // Frees the blocks that no one stream has waited for every use of.
   const cudaStream_t freeing_;
 };
 

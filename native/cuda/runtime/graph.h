@@ -11,19 +11,19 @@ class Graph final : public warpstep::Graph {
   ~Graph() override { close(); }
 
  private:
-  std::shared_ptr<warpstep::Stream> createLane(bool first) override {
+  std::shared_ptr<warpstep::Stream> createCaptureStream(bool first) override {
     activate(device().index());
-    auto lane =
+    auto stream =
         std::make_shared<Stream>(static_cast<Device&>(device()), createStreamHandle(), Stream::Ownership::Ours, this);
     // Relaxed, since real streams go on allocating and freeing during the capture.
-    if (first) check(cudaStreamBeginCapture(lane->handle(), cudaStreamCaptureModeRelaxed));
-    return lane;
+    if (first) check(cudaStreamBeginCapture(stream->handle(), cudaStreamCaptureModeRelaxed));
+    return stream;
   }
 
-  void endCapture(warpstep::Stream& firstLane, bool keep) override {
+  void endCapture(warpstep::Stream& first, bool keep) override {
     activate(device().index());
     cudaGraph_t recorded = nullptr;
-    check(cudaStreamEndCapture(static_cast<Stream&>(firstLane).handle(), &recorded));
+    check(cudaStreamEndCapture(static_cast<Stream&>(first).handle(), &recorded));
     const cudaError_t status = keep ? cudaGraphInstantiate(&executable_, recorded, 0) : cudaSuccess;
     cudaGraphDestroy(recorded);
     check(status);

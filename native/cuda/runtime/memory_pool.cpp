@@ -23,6 +23,13 @@ bool driverCanFind(size_t bytes) {
 
 MemoryPool::MemoryPool(int device) : device_(device) {
   activate(device);
+  int supported = 0;
+  check(cudaDeviceGetAttribute(&supported, cudaDevAttrMemoryPoolsSupported, device));
+  if (!supported) {
+    throw Error("ERR_DEVICE_UNAVAILABLE",
+                "it has no CUDA memory pools, as on a time-sliced vGPU. Have unified memory enabled for the vGPU, use "
+                "a GPU that is passed through whole, or set WARPSTEP_DEVICE=cpu");
+  }
   size_t freeBytes = 0;
   check(cudaMemGetInfo(&freeBytes, &totalBytes_));
 
@@ -41,10 +48,10 @@ void* MemoryPool::allocate(cudaStream_t stream, size_t bytes) {
 
 void* MemoryPool::allocateAsLastResort(cudaStream_t stream, size_t bytes) {
   activate(device_);
-  releaseUnused();
-  const size_t growth = growthFor(bytes);
-  return cardHasFree(growth) || driverCanFind(growth) ? request(stream, bytes) : nullptr;
+  return cardHasRoomFor(growthFor(bytes)) ? request(stream, bytes) : nullptr;
 }
+
+bool MemoryPool::cardHasRoomFor(size_t bytes) const { return cardHasFree(bytes) || driverCanFind(bytes); }
 
 size_t MemoryPool::freeBytesOnCard() const {
   activate(device_);

@@ -14,8 +14,10 @@ class MemoryPool {
 
   // Null when there is no room.
   void* allocate(cudaStream_t stream, size_t bytes);
-  // A second try, which may wait for the whole device.
+  // A second try. This and the next may wait for the whole device.
   void* allocateAsLastResort(cudaStream_t stream, size_t bytes);
+  bool cardHasRoomFor(size_t bytes) const;
+  void releaseUnused() { check(cudaMemPoolTrimTo(handle_, 0)); }
 
   size_t reservedBytes() const { return attribute(cudaMemPoolAttrReservedMemCurrent); }
   size_t freeBytesOnCard() const;
@@ -26,7 +28,6 @@ class MemoryPool {
   size_t growthFor(size_t bytes) const;
   bool cardHasFree(size_t bytes) const { return bytes == 0 || bytes <= freeBytesOnCard(); }
   void* request(cudaStream_t stream, size_t bytes);
-  void releaseUnused() { check(cudaMemPoolTrimTo(handle_, 0)); }
 
   const int device_;
   size_t totalBytes_ = 0;

@@ -1,10 +1,9 @@
 #include "cuda/runtime/stream.h"
 
-#include <cudaTypedefs.h>
-
 #include <algorithm>
 
 #include "core/parallel.h"
+#include "cuda/runtime/driver.h"
 #include "cuda/runtime/pinned.h"
 
 namespace warpstep::cuda {
@@ -19,14 +18,8 @@ constexpr size_t kSmallestScratch = 1 << 16;
 // Holds `stream` until the host has set the word at `gate`. A callback that blocked instead would hold up the
 // callbacks of every other stream.
 void waitForGate(cudaStream_t stream, void* gate) {
-  static const auto waitValue = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuStreamWaitValue32", &function, 12000, cudaEnableDefault));
-    if (!function) throw Error("ERR_CUDA", "the driver lacks cuStreamWaitValue32");
-    return reinterpret_cast<PFN_cuStreamWaitValue32_v11070>(function);
-  }();
-  const CUresult status = waitValue(stream, reinterpret_cast<CUdeviceptr>(gate), 1, CU_STREAM_WAIT_VALUE_EQ);
-  if (status != CUDA_SUCCESS) throw Error("ERR_CUDA", "cuStreamWaitValue32 failed with " + std::to_string(status));
+  const Driver& driver = Driver::load();
+  driver.check(driver.waitValue(stream, reinterpret_cast<CUdeviceptr>(gate), 1, CU_STREAM_WAIT_VALUE_EQ));
 }
 
 }  // namespace
@@ -38,14 +31,14 @@ cudaStream_t createStreamHandle() {
 }
 
 Stream::Stream(Device& device, cudaStream_t handle, Ownership ownership, warpstep::Graph* graph)
-    : warpstep::Stream(device, graph), handle_(handle), ownership_(ownership), cache_(device.index(), handle) {}
+    : warpstep::Stream(device, graph), handle_(handle), ownership_(ownership) {}
 
 void* Stream::scratchBytes(size_t bytes) {
   if (!scratch_ || scratch_->bytes() < bytes) {
     size_t size = kSmallestScratch;
     while (size < bytes) size *= 2;
     scratch_ = device().allocateScratch(*this, size);
-    use(*scratch_);
+    useFromNowOn(*scratch_);
   }
   return scratch_->data();
 }
@@ -131,7 +124,6 @@ void Stream::releaseQueue() {
   scratch_.reset();
   for (const auto& staged : uploads_) staged.sent->notify([block = staged.block] {});
   uploads_.clear();
-  cache_.flush();
   if (ownership_ == Ownership::Ours) check(cudaStreamDestroy(handle_));
 }
 

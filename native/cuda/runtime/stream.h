@@ -2,7 +2,6 @@
 
 #include <deque>
 
-#include "cuda/runtime/block_cache.h"
 #include "cuda/runtime/event.h"
 
 namespace warpstep::cuda {
@@ -18,7 +17,6 @@ class Stream final : public warpstep::Stream {
   Device& gpu() const { return static_cast<Device&>(device()); }
   const Properties& properties() const { return gpu().properties(); }
   cudaStream_t handle() const { return handle_; }
-  BlockCache& cache() { return cache_; }
 
   // Working memory for the op being queued. Ops on a stream run in turn, so they all share it.
   template <class T>
@@ -48,7 +46,6 @@ class Stream final : public warpstep::Stream {
 
   cudaStream_t handle_;
   Ownership ownership_;
-  BlockCache cache_;
   std::shared_ptr<Buffer> scratch_;
   std::deque<StagedUpload> uploads_;
   size_t stagedBytes_ = 0;
