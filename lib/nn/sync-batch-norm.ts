@@ -68,9 +68,7 @@ interface ForwardCall {
 
 /** Batch norm over the batches of all ranks joined, however uneven. On one rank it is ordinary batch norm. */
 export class SyncBatchNorm implements Disposable {
-  /** In evaluation mode (false) it uses the running statistics and no communication. */
-  training = true;
-
+  #training = true;
   readonly #weight: Parameter | undefined;
   readonly #bias: Parameter | undefined;
   readonly #runningMean: Tensor;
@@ -121,6 +119,15 @@ export class SyncBatchNorm implements Disposable {
     const settings = { eps: this.eps, momentum: this.momentum, affine, activation: chosen.activation, dtype };
     for (const [name, value] of Object.entries(settings)) agreement.set(name, value);
     this.#ranks = { communicator, agreement };
+  }
+
+  /** In evaluation mode (false) it uses the running statistics and no communication. */
+  get training(): boolean {
+    return this.#training;
+  }
+
+  set training(value: boolean) {
+    this.#training = expectBoolean('SyncBatchNorm', 'training', value);
   }
 
   get weight(): Parameter | undefined {
@@ -179,7 +186,7 @@ export class SyncBatchNorm implements Disposable {
       [dtype],
       shape,
     );
-    const training = expectBoolean(op, 'training', this.training);
+    const training = this.#training;
     const table = [this.#channels];
     const access = training ? 'updated' : 'tensor';
     const layer = {
