@@ -1,12 +1,13 @@
 // Ops as modules, so that a Sequential numbers its layers as PyTorch's does.
-import { relu } from '../ops/general/index.js';
+import { gelu, relu, sigmoid, silu, tanh } from '../ops/general/index.js';
+import { expectChoice, expectOptions } from '../runtime/arguments.js';
 import { unexpected } from '../runtime/errors.js';
 import { scope } from '../runtime/scope.js';
-import { strictClass } from '../runtime/strict.js';
+import { expectAtMost, strictClass } from '../runtime/strict.js';
 import { tryReshape } from '../tensor/reshaping.js';
 import { sizeOf } from '../tensor/shape.js';
 import { Tensor } from '../tensor/tensor.js';
-import { Module } from './module.js';
+import { Module, SETTINGS } from './module.js';
 
 /** Gives a view of its input. */
 export class Identity extends Module {
@@ -26,10 +27,55 @@ export class Flatten extends Module {
   }
 }
 
+/** `relu` as a module. */
 export class ReLU extends Module {
   forward(x: Tensor): Tensor {
     return relu(x);
   }
 }
 
-for (const Layer of [Identity, Flatten, ReLU]) strictClass(Layer, { sealed: {} });
+/** `silu` as a module. */
+export class SiLU extends Module {
+  forward(x: Tensor): Tensor {
+    return silu(x);
+  }
+}
+
+/** `sigmoid` as a module. */
+export class Sigmoid extends Module {
+  forward(x: Tensor): Tensor {
+    return sigmoid(x);
+  }
+}
+
+/** `tanh` as a module. */
+export class Tanh extends Module {
+  forward(x: Tensor): Tensor {
+    return tanh(x);
+  }
+}
+
+/** `gelu` as a module. */
+export class GELU extends Module {
+  readonly #options: { approximate: 'tanh' } | undefined;
+
+  constructor(options?: { approximate?: 'none' | 'tanh' }) {
+    super();
+    const op = 'GELU';
+    expectAtMost(op, 1, arguments);
+    const chosen = expectOptions(op, options, ['approximate']);
+    const approximate = expectChoice(op, 'approximate', chosen.approximate, ['none', 'tanh'] as const, 'none');
+    this.#options = approximate === 'tanh' ? { approximate } : undefined;
+  }
+
+  forward(x: Tensor): Tensor {
+    return gelu(x, this.#options);
+  }
+
+  /** @internal */
+  override [SETTINGS](): unknown[] {
+    return [this.#options ?? {}];
+  }
+}
+
+for (const Layer of [Identity, Flatten, ReLU, SiLU, Sigmoid, Tanh, GELU]) strictClass(Layer, { sealed: {} });

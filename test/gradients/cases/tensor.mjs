@@ -1,6 +1,5 @@
 import * as ws from 'warpstep';
 
-const NO_TENSOR = 'takes no tensor';
 const TO_HOST = 'gives host values';
 const of = (shape, fn, options) => ({ shapes: [shape], fn, ...options });
 /** Ops write a gradient through a view, or hand it one that is finished. This makes the first happen. */
@@ -74,10 +73,4 @@ export default {
   })],
   'Tensor.watchDisposal': 'is internal',
   Tensor: 'has an entry for each method',
-  tensor: NO_TENSOR,
-  fromBytes: NO_TENSOR,
-  fromPointer: NO_TENSOR,
-  empty: NO_TENSOR,
-  zeros: NO_TENSOR,
-  full: NO_TENSOR,
 };
