@@ -61,9 +61,10 @@ export async function installProject(name, ...args) {
 }
 
 export async function assertTrains(t, project) {
-  const { before, after, sameModule } = JSON.parse(await run(project, process.execPath, 'train.mjs'));
+  const { before, after, networkLosses, sameModule } = JSON.parse(await run(project, process.execPath, 'train.mjs'));
   // Two equal logits give the label the probability 1/2.
   t.true(Math.abs(before - 0.25 * 0.5 ** 2 * Math.LN2) < 1e-6, `the first loss is ${before}`);
   t.true(after < before);
+  t.true(networkLosses.at(-1) < networkLosses[0] / 4, String(networkLosses));
   t.true(sameModule);
 }

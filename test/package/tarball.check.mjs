@@ -44,12 +44,14 @@ test('a strict consumer compiles without @types/node, and async callbacks are re
 });
 
 test('every exported function and class has a doc comment', (t) => {
-  const index = join(project, 'node_modules', 'warpstep', 'dist', 'index.d.ts');
-  const program = ts.createProgram([index], { module: ts.ModuleKind.Node16, types: [] });
+  const entries = ['index.d.ts', 'nn/index.d.ts'].map((name) =>
+    join(project, 'node_modules', 'warpstep', 'dist', name),
+  );
+  const program = ts.createProgram(entries, { module: ts.ModuleKind.Node16, types: [] });
   const checker = program.getTypeChecker();
-  const values = checker
-    .getExportsOfModule(checker.getSymbolAtLocation(program.getSourceFile(index)))
-    .map((alias) => checker.getAliasedSymbol(alias))
+  const values = entries
+    .flatMap((entry) => checker.getExportsOfModule(checker.getSymbolAtLocation(program.getSourceFile(entry))))
+    .map((symbol) => (symbol.flags & ts.SymbolFlags.Alias ? checker.getAliasedSymbol(symbol) : symbol))
     .filter(({ flags }) => flags & ts.SymbolFlags.Value);
   t.true(values.some(({ name }) => name === 'FusedAdam'));
   t.deepEqual(

@@ -1,5 +1,16 @@
 // This must compile, and each line under a @ts-expect-error must not.
-import { FusedAdam, Graph, scope, sigmoidFocalLossWithGrad, Stream, type Tensor, withStream, zeros } from 'warpstep';
+import {
+  FusedAdam,
+  gradients,
+  Graph,
+  scope,
+  sigmoidFocalLossWithGrad,
+  Stream,
+  type Tensor,
+  withStream,
+  zeros,
+} from 'warpstep';
+import { BatchNorm, Conv2d, Flatten, Linear, Module, Sequential } from 'warpstep/nn';
 
 using logits = zeros([4, 3], { dtype: 'float16' });
 using labels = zeros([4], { dtype: 'int32' });
@@ -18,6 +29,26 @@ export const streamed: Tensor = withStream(stream, step);
 export const captured: Tensor = Graph.capture(step).result;
 export const values: Float32Array = await scoped.read('float32');
 
+class Network extends Module {
+  body = new Sequential(new Conv2d(1, 4, [3, 3], { padding: 1 }), new BatchNorm(4), new Flatten());
+  head = new Linear(16, 1, { bias: false });
+
+  forward(images: Tensor): Tensor {
+    return this.head.forward(this.body.forward(images));
+  }
+}
+
+using network = new Network().train();
+export const { images } = gradients(network.parameters(), () => {
+  const batch = zeros([1, 1, 2, 2]);
+  return { loss: network.forward(batch), images: batch };
+});
+export const missing: string[] = network.loadStateDict({}, { strict: false }).missing;
+
+// @ts-expect-error: there is no loss
+gradients(network.parameters(), () => ({ images }));
+// @ts-expect-error: a weight is a parameter, not a tensor
+network.head.weight = images;
 // @ts-expect-error: the scope would end at the first await
 scope(async () => step());
 // @ts-expect-error: a promise is refused however it is made
