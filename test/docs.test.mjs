@@ -13,7 +13,9 @@ const PAGES = [
     .filter((name) => name.endsWith('.md'))
     .map((name) => `docs/${name}`),
 ];
-const IMPORT = "import * as ws from 'warpstep';";
+/** Every block may use these, whether or not it shows the import. */
+const MODULES = { ws: 'dist/index.js', nn: 'dist/nn/index.js' };
+const IMPORTS = /^import \* as (ws from 'warpstep'|nn from 'warpstep\/nn');$/gm;
 
 const textOf = (page) => readFileSync(new URL(page, ROOT), 'utf8');
 const captures = (text, pattern) => Array.from(text.matchAll(pattern), ([, captured]) => captured);
@@ -22,10 +24,12 @@ for (const page of PAGES) {
   const blocks = captures(textOf(page), /^```js\n(.*?)^```/gms);
   if (blocks.length === 0) continue;
   deviceTest(`the code in ${page} prints what it says`, async (t, device) => {
-    const entry = JSON.stringify(new URL('dist/index.js', ROOT));
-    const script = [`import * as ws from ${entry};`, ...blocks.map((block) => `{${block.replace(IMPORT, '')}}`)].join(
-      '\n',
-    );
+    const script = [
+      ...Object.entries(MODULES).map(
+        ([name, path]) => `import * as ${name} from ${JSON.stringify(new URL(path, ROOT))};`,
+      ),
+      ...blocks.map((block) => `{${block.replace(IMPORTS, '')}}`),
+    ].join('\n');
     const options = { cwd: temporaryFolder(t), env: { ...process.env, WARPSTEP_DEVICE: device } };
     const { stdout } = await promisify(execFile)(process.execPath, ['--input-type=module', '--eval', script], options);
     t.deepEqual(stdout.trimEnd().split('\n'), captures(script, /console\.log\(.*; \/\/ (.*)/g));
