@@ -4,7 +4,7 @@ import { BYTES, type DType, DTYPES } from '../tensor/dtype.js';
 import { isCountable, MAX_RANK, type Shape, sizeOf } from '../tensor/shape.js';
 
 export const LENGTH_BYTES = 8;
-const MAX_HEADER_BYTES = 100_000_000;
+export const MAX_HEADER_BYTES = 100_000_000;
 
 const FILE_DTYPES: Record<DType, string> = {
   float64: 'F64',
@@ -81,7 +81,7 @@ export function encodeHeader({ entries, metadata }: Header): Buffer {
   return bytes;
 }
 
-const JSON_FILE = 'JSON; if it is an index of shards, load each file that it names';
+const JSON_FILE = 'JSON; if it is an index of shards, give it a name that ends in .json';
 const OTHER_FORMATS: [start: string, words: string][] = [
   ['version https://git-lfs', 'a Git LFS pointer; fetch the real file with `git lfs pull`'],
   ['PK\x03\x04', "a zip archive, such as PyTorch's .pt or .pth; convert it with safetensors.torch.save_file"],
@@ -108,7 +108,7 @@ export function headerLength(start: Buffer, fileBytes: number): number {
   );
 }
 
-function isRecord(value: unknown): value is Record<string, unknown> {
+export function isRecord(value: unknown): value is Record<string, unknown> {
   return typeof value === 'object' && value !== null && !Array.isArray(value);
 }
 
@@ -129,7 +129,7 @@ function refuseDeepNesting(text: string): string {
   return text;
 }
 
-function parseJson(what: string, decode: () => string): unknown {
+export function parseJson(what: string, decode: () => string): unknown {
   try {
     return JSON.parse(refuseDeepNesting(decode()));
   } catch (error) {
