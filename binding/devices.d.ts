@@ -12,9 +12,12 @@ export interface CudaInfo {
 
 export interface DeviceCalls {
   cudaInfo(): CudaInfo;
-  /** These two load their library, or throw. They return 0 in a build without CUDA. */
+  /** These load their library, or throw. They return 0 in a build without CUDA. */
   blasVersion(): number;
   ncclVersion(path: string): number;
+  nvrtcVersion(): number;
+  /** The folder that `warpstep setup` installs into; empty for a user with no home. */
+  libraryCache(): string;
 
   /** Blocks until the device's queued work is done or the time is up, and throws the late errors found by then. */
   throwLateErrors(device: DeviceIndex, patienceMs: number): void;

@@ -1,30 +1,13 @@
 // Replaces a file atomically and durably: the old one stays whole until the new one is entirely on disk.
-import { createHash, randomBytes } from 'node:crypto';
-import {
-  closeSync,
-  fchmodSync,
-  fsync,
-  lstatSync,
-  openSync,
-  readFileSync,
-  readlinkSync,
-  realpathSync,
-  statSync,
-} from 'node:fs';
-import { open, readdir, rename, rm, stat } from 'node:fs/promises';
-import { hostname } from 'node:os';
+import { closeSync, fchmodSync, fsync, lstatSync, openSync, readlinkSync, realpathSync, statSync } from 'node:fs';
+import { open, rename } from 'node:fs/promises';
 import { basename, dirname, isAbsolute, join } from 'node:path';
 import { promisify } from 'node:util';
 import type { Handle } from '../../binding.js';
 import { native } from '../runtime/addon.js';
 import { invalid, show } from '../runtime/errors.js';
 import { Owned } from '../runtime/owned.js';
-import { PARTIAL_END, PARTIAL_START } from './partial.js';
-
-// In /proc/PID/stat, counted from the field after the name.
-const START_TIME_FIELD = 19;
-// Another host's processes cannot be seen, so its writer counts as gone after this long without a write.
-const LONGEST_PAUSE_MS = 3_600_000;
+import { partialPathFor, removeAbandoned } from './partial.js';
 
 /** The latest replacement of each path, so that those under way together land in the order they began. */
 const latest = new Map<string, Promise<unknown>>();
@@ -38,21 +21,9 @@ function realTarget(path: string): string {
   return realTarget(isAbsolute(link) ? link : `${directory}/${link}`);
 }
 
-/** A pid with its start time, since a restarted container has the same pid. A process that is gone has no start time. */
-function writerName(pid: number): string {
-  try {
-    return `${pid}.${readFileSync(`/proc/${pid}/stat`, 'latin1').split(') ').slice(-1)[0].split(' ')[START_TIME_FIELD]}`;
-  } catch {
-    return `${pid}.`;
-  }
-}
-
-const tagOf = (text: string) => createHash('sha256').update(text).digest('hex').slice(0, 12);
-
 export class Replacement {
   readonly descriptor: number;
   readonly #target: string;
-  readonly #prefix: string;
   readonly #partial: string;
   readonly #removal: Owned<Handle>;
 
@@ -61,12 +32,7 @@ export class Replacement {
     if (path.endsWith('/') || (existing && !existing.isFile()))
       throw invalid('save', `expected path to name a regular file, got ${show(path)}`);
     this.#target = realTarget(path);
-    this.#prefix = `${PARTIAL_START}${tagOf(basename(this.#target))}-`;
-    const writer = `${tagOf(hostname())}-${writerName(process.pid)}`;
-    this.#partial = join(
-      dirname(this.#target),
-      `${this.#prefix}${writer}-${randomBytes(4).toString('hex')}${PARTIAL_END}`,
-    );
+    this.#partial = partialPathFor(this.#target);
     this.#removal = new Owned(native.ownPartialFile(this.#partial));
     this.descriptor = openSync(this.#partial, 'wx', existing ? 0o600 : 0o666);
     if (existing) fchmodSync(this.descriptor, existing.mode);
@@ -84,7 +50,7 @@ export class Replacement {
 
   async #commit(written: Promise<unknown>, earlier: Promise<unknown> | undefined): Promise<void> {
     try {
-      await Promise.all([written, this.#removeAbandoned()]);
+      await Promise.all([written, removeAbandoned(this.#target)]);
       await promisify(fsync)(this.descriptor);
       await earlier;
       await rename(this.#partial, this.#target);
@@ -94,21 +60,5 @@ export class Replacement {
     }
     const directory = await open(dirname(this.#target));
     await directory.sync().finally(() => directory.close());
-  }
-
-  /** A process that was killed while saving this file left its partial one behind. Tidying must never fail a save. */
-  async #removeAbandoned(): Promise<void> {
-    const directory = dirname(this.#target);
-    const names = await readdir(directory).catch(() => []);
-    const removeIfAbandoned = async (name: string) => {
-      const [host, writer] = name.slice(this.#prefix.length).split('-');
-      const path = join(directory, name);
-      const abandoned =
-        host === tagOf(hostname())
-          ? writer !== writerName(parseInt(writer))
-          : Date.now() - (await stat(path)).mtimeMs > LONGEST_PAUSE_MS;
-      if (abandoned) await rm(path);
-    };
-    await Promise.allSettled(names.filter((name) => name.startsWith(this.#prefix)).map(removeIfAbandoned));
   }
 }

@@ -6,7 +6,7 @@ import { manifest } from './package.js';
 
 const USAGE = `Usage: warpstep doctor [--json]
 
-Checks the addon, the driver, the GPUs, cuBLAS and NCCL, and runs a training step on each device.
+Checks the addon, the driver, the GPUs and NVIDIA's libraries, and runs a training step on each device.
 It exits with 0 if warpstep works here, be it on the CPU alone, and with 1 if not.`;
 
 interface Examination {

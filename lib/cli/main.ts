@@ -4,7 +4,8 @@ import { manifest } from './package.js';
 
 const USAGE = `Usage: warpstep <command> [options]
 
-  doctor   check the addon, the driver, the GPUs, cuBLAS and NCCL
+  doctor   check the addon, the driver, the GPUs and NVIDIA's libraries
+  setup    fetch those of cuBLAS, cuDNN, NVRTC and NCCL that are missing
   build    compile the addon from source
   run      start a script on several ranks
 
@@ -17,6 +18,8 @@ async function main(argv: string[]): Promise<number> {
   switch (command) {
     case 'doctor':
       return (await import('./doctor.js')).doctorCommand(args);
+    case 'setup':
+      return (await import('./setup.js')).setupCommand(args);
     case 'build':
       return (await import('./build.js')).buildCommand(args);
     case 'run':

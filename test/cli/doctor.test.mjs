@@ -2,19 +2,12 @@ import { existsSync } from 'node:fs';
 import test from 'ava';
 import { deviceName } from 'warpstep';
 import { deviceTest, gpuTest } from '../helpers/devices.mjs';
-import { warpstep, WITHOUT_ADDON } from './command.mjs';
+import { pretending, warpstep, WITHOUT_ADDON } from './command.mjs';
 
 async function doctor(options) {
   const { code, stdout } = await warpstep(['doctor', '--json'], options);
   const report = JSON.parse(stdout);
   return { code, ...report, about: Object.fromEntries(report.findings.map((finding) => [finding.name, finding])) };
-}
-
-function pretending(machine, env) {
-  return {
-    env: { WARPSTEP_DEVICE: undefined, CUDA_VISIBLE_DEVICES: undefined, PRETEND: JSON.stringify(machine), ...env },
-    nodeOptions: ['--import', new URL('../fixtures/cli/pretend.mjs', import.meta.url).href],
-  };
 }
 
 deviceTest('the doctor names the binary and passes its self-test', async (t, device) => {
@@ -30,6 +23,8 @@ gpuTest('the doctor describes the driver, the GPU and the libraries', async (t, 
   t.regex(about.driver.detail, /^supports CUDA \d\d\.\d$/);
   t.true(about[device].detail.startsWith(`${deviceName(device)}, sm_`));
   t.regex(about.cuBLAS.detail, /^1\d\.\d+\.\d+$/);
+  t.regex(about.cuDNN.detail, /^9\.\d+\.\d+$/);
+  t.regex(about.NVRTC.detail, /^1\d\.\d$/);
   t.regex(about.NCCL.detail, /^2\.\d+\.\d+$/);
   t.true(summary.includes(device));
 });
@@ -42,9 +37,10 @@ test('a machine without a driver is fine, and is called CPU-only', async (t) => 
 });
 
 test('a library has a version or a remedy, and is not required', async (t) => {
-  const { code, about } = await doctor(pretending({ nccl: 22809 }));
+  const { code, about } = await doctor(pretending({ nccl: 22809, cudnn: 91901 }));
   t.is(code, 0);
   t.like(about.NCCL, { status: 'ok', detail: '2.28.9' });
+  t.like(about.cuDNN, { status: 'ok', detail: '9.19.1' });
   t.like(about.cuBLAS, { status: 'absent', remedy: 'Install it.' });
 });
 

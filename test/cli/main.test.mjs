@@ -7,7 +7,7 @@ test('--version prints the version', async (t) => {
   t.like(await warpstep(['--version']), { code: 0, stdout: `${version}\n` });
 });
 
-for (const command of [[], ['doctor'], ['build']]) {
+for (const command of [[], ['doctor'], ['setup'], ['build']]) {
   test(`${['warpstep', ...command].join(' ')} --help works without the addon`, async (t) => {
     const { code, stdout } = await warpstep([...command, '--help'], { env: WITHOUT_ADDON });
     t.is(code, 0);

@@ -1,7 +1,8 @@
 // The checks that need the addon. Importing this file throws where the addon does not load.
-import { addonPath, native } from '../../runtime/addon.js';
+import { addonPath } from '../../runtime/addon.js';
 import { cudaInfo, defaultDevice, devices, expectsGpu, formatCudaVersion, gpuProblem } from '../../runtime/device.js';
 import { messageOf } from '../../runtime/errors.js';
+import { LIBRARIES, type NvidiaLibrary } from '../libraries.js';
 import type { Finding } from './finding.js';
 import { selfTest } from './self-test.js';
 
@@ -36,26 +37,16 @@ function gpus(): Finding[] {
   });
 }
 
-/** The addon's error for a library that does not load says how to get it. */
-function library(name: string, use: string, describe: () => string): Finding {
+function library({ name, neededBy, version }: NvidiaLibrary): Finding {
   try {
-    return { name, status: 'ok', detail: describe() };
+    return { name, status: 'ok', detail: version() };
   } catch (error) {
-    return { name, status: 'absent', detail: `not loaded; only ${use} needs it`, remedy: messageOf(error) };
+    return { name, status: 'absent', detail: `not loaded; only ${neededBy} needs it`, remedy: messageOf(error) };
   }
 }
 
-/** Both libraries count 10000 × major + 100 × minor + patch. */
-function formatLibraryVersion(version: number): string {
-  return `${Math.floor(version / 10000)}.${Math.floor(version / 100) % 100}.${version % 100}`;
-}
-
 function libraries(): Finding[] {
-  if (cudaInfo().runtimeVersion === 0) return [];
-  return [
-    library('cuBLAS', 'matmul on a GPU', () => formatLibraryVersion(native.blasVersion())),
-    library('NCCL', 'a process group of GPUs', () => formatLibraryVersion(native.ncclVersion(''))),
-  ];
+  return cudaInfo().runtimeVersion === 0 ? [] : LIBRARIES.map(library);
 }
 
 function preferredDevice(): Finding {

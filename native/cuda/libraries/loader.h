@@ -38,8 +38,8 @@ class Library {
       tried += "\n  " + problem;
     }
     if (choice.path.empty()) tried += "\n  the usual folders of conda, CUDA and pip";
-    throw Error("ERR_DEVICE_UNAVAILABLE", title + " could not be loaded. " + remedy + ", or set " + choice.setting +
-                                              " to its path. Tried:" + tried);
+    const std::string orChoose = choice.setting.empty() ? "" : ", or set " + choice.setting + " to its path";
+    throw Error("ERR_DEVICE_UNAVAILABLE", title + " could not be loaded. " + remedy + orChoose + ". Tried:" + tried);
   }
 
   template <class Function>

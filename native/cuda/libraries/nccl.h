@@ -46,8 +46,7 @@ struct Nccl {
     static const Nccl loaded(
         Library("NCCL, which groups of GPUs need,",
                 path.empty() ? Library::fromEnvironment("WARPSTEP_NCCL") : Library::Choice{"the ncclPath option", path},
-                {"libnccl.so.2"}, "Install NCCL 2.26 or newer (NVIDIA's libnccl2 package, or conda-forge's nccl)",
-                objectIfOld));
+                {"libnccl.so.2"}, "Run `npx warpstep setup` to install NCCL 2.26 or newer", objectIfOld));
     return loaded;
   }
 
