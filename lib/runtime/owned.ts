@@ -24,6 +24,7 @@ export class Owned<Id extends Handle> implements Owner {
 }
 
 export interface Resource {
+  readonly isDisposed?: boolean;
   dispose(): void;
 }
 

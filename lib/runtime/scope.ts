@@ -29,9 +29,21 @@ function claimantsIn(made: Resource[]): Map<Resource, Claim> | undefined {
   return added && new Map([...added].flatMap((claim) => Array.from(claim.wanted(), (wanted) => [wanted, claim])));
 }
 
+const MANY = 4096;
+
+/** A long loop inside one scope would otherwise pile up the tensors that it has disposed. */
+function dropDisposed(made: Resource[]): void {
+  const live = made.filter((resource) => !resource.isDisposed);
+  // Waiting until half are gone keeps the cost for each tensor constant.
+  if (live.length > made.length / 2) return;
+  made.length = 0;
+  for (const resource of live) made.push(resource);
+}
+
 /** Hands a new tensor to the innermost scope, if there is one. */
 export function track(resource: Resource): void {
-  innermost?.push(resource);
+  const count = innermost?.push(resource) ?? 0;
+  if (count >= MANY && (count & (count - 1)) === 0) dropDisposed(innermost as Resource[]);
 }
 
 /** Runs `fn` with the tensors that it makes going to `made`, or to no scope at all. */

@@ -1,4 +1,5 @@
 import * as ws from 'warpstep';
+import { openScopes } from '../../dist/runtime/scope.js';
 import { assertInvalid, assertRejects, assertSame, assertThrows } from '../helpers/assertions.mjs';
 import { cardBytes } from '../helpers/card-memory.mjs';
 import { deviceTest, gpuTest } from '../helpers/devices.mjs';
@@ -78,6 +79,20 @@ deviceTest('what an inner scope returns belongs to the outer one', (t, device) =
       t.false(inner.isDisposed);
     });
   t.is(bytesLeftBy(device, nested), 0);
+});
+
+deviceTest('a long scope lets go of what was disposed in it, and still frees the rest', (t, device) => {
+  const loop = () => {
+    for (let round = 0; round < 10_000; round++) {
+      const x = ws.empty([1], { device });
+      if (round % 10 !== 0) x.dispose();
+    }
+    t.true(openScopes().at(-1).length <= 4096);
+  };
+  t.is(
+    bytesLeftBy(device, () => ws.scope(loop)),
+    0,
+  );
 });
 
 deviceTest('an exception in a scope passes through and frees everything', (t, device) => {
