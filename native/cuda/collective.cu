@@ -249,6 +249,8 @@ std::unique_ptr<group::Transport> createTransport(warpstep::Device& device, cons
   setUnlessSet("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
   // An NVSwitch adds in no fixed order, so its sums can differ from one call to the next.
   setUnlessSet("NCCL_NVLS_ENABLE", "0");
+  // A captured tensor may span several physical allocations, which NCCL cannot register as one.
+  setUnlessSet("NCCL_GRAPH_REGISTER", "0");
   // A job that meets on loopback stays there.
   if (hub.address.rfind("127.", 0) == 0 || hub.address == "::1") setUnlessSet("NCCL_SOCKET_IFNAME", "lo");
 
