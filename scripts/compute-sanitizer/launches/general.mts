@@ -1,18 +1,54 @@
 import * as ws from 'warpstep';
 import { device, FLOATS, make } from '../tensors.mjs';
 
-function glue(dtype: ws.DType): void {
-  for (const x of [make([64, 64], dtype), make([37, 29], dtype, 1)]) {
-    ws.add(x, x);
-    ws.mul(x, x.slice(0, 0, 1));
-    ws.softmax(x);
-    ws.argmax(x);
-    ws.sum(x, { dim: 0 });
-  }
-  ws.sum(ws.randn([100_003], { dtype, device }));
+function withGradients(inputs: ws.Tensor[], fn: () => ws.Tensor): void {
+  ws.gradients(
+    inputs.map((input) => ws.parameter(input)),
+    () => ws.sum(fn()),
+  );
 }
 
-for (const dtype of FLOATS) glue(dtype);
-const indices = make([5000], 'int32');
+/** One, two and three inputs, in packs of 8, 4 and 1. */
+function elementwise(dtype: ws.DType): void {
+  for (const x of [make([33, 64], dtype), make([33, 36], dtype), make([37, 29], dtype, 1)]) {
+    ws.where(ws.less(ws.neg(x), x.slice(0, 0, 1)), x, x.slice(1, 0, 1));
+  }
+}
+
+/** Tiles, whole packs, ragged packs, single elements, and rows that outgrow the registers. */
+function rows(dtype: ws.DType): void {
+  for (const [count, length, offset] of [
+    [70, 19, 0],
+    [5, 64, 0],
+    [3, 301, 1],
+    [2, 33_000, 0],
+  ]) {
+    const [x, weight] = [make([count, length], dtype, offset), make([length], dtype)];
+    withGradients([x, weight], () => ws.softmax(ws.layerNorm(x, { weight, bias: weight })));
+    withGradients([x], () => ws.logSoftmax(x, { dim: 0 }));
+    ws.argmax(x);
+  }
+  ws.argmax(make([70_003], dtype));
+}
+
+function columns(dtype: ws.DType): void {
+  for (const shape of [
+    [3, 72],
+    [2001, 36],
+    [1501, 37],
+  ]) {
+    for (const op of [ws.sum, ws.argmax]) op(make(shape, dtype), { dim: 0 });
+  }
+}
+
+for (const dtype of FLOATS) {
+  elementwise(dtype);
+  rows(dtype);
+  columns(dtype);
+  for (const table of [make([300, 8], dtype), make([3, 5], dtype)])
+    withGradients([table], () => ws.indexSelect(table, make([601], 'int32')));
+}
+elementwise('int32');
+const indices = ws.full([5000], 1, { dtype: 'int32', device });
 ws.add(indices, ws.countPositives(indices, 2).to({ dtype: 'int32' }));
 for (const length of [16, 8, 4, 2, 1]) ws.indexSelect(make([2, length], 'uint8'), indices);
