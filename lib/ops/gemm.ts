@@ -114,20 +114,19 @@ function suitsTensorCores(view: View): boolean {
 }
 
 /**
- * Whether the GEMM can add the bias before it rounds. cuBLAS's tensor-core kernels do. For other shapes it may add it
- * in a second kernel, to a product that it has already rounded to 16 bits.
+ * Whether the GEMM adds a bias, or what `out` holds, before it rounds. cuBLAS's tensor-core kernels do. For other shapes
+ * it may add to a product that it has already rounded to 16 bits.
  */
-function takesBias(out: View, a: View, b: View, bias: View): boolean {
+function addsBeforeRounding(out: View, a: View, b: View): boolean {
   return (
     out.shape.length === 2 &&
-    bias.dtype === out.dtype &&
-    out.shape[1] % 8 === 0 &&
+    out.shape[isRowMajor(out) ? 1 : 0] % 8 === 0 &&
     b.shape[0] % 8 === 0 &&
-    isRowMajor(out) &&
-    isAligned(bias) &&
     [out, a, b].every(suitsTensorCores)
   );
 }
+
+const isEpilogueFor = (out: View, bias: View) => bias.dtype === out.dtype && isAligned(bias) && isRowMajor(out);
 
 /** out = a b + bias, or out += that. Leading dims broadcast, any strides will do, and `out` may overlap the rest. */
 export function multiply(call: Launch, out: View, a: View, b: View, accumulate: boolean, bias?: View): void {
@@ -145,12 +144,14 @@ export function multiply(call: Launch, out: View, a: View, b: View, accumulate: 
   const first = asFactor(call, a, wide);
   const second = asFactor(call, b, wide);
   const addend = bias && overlaps(bias, out) ? call.copyOf(bias) : call.input(bias);
-  const fused = addend && !accumulate && takesBias(out, first, second, addend) ? addend : undefined;
-  // cuBLAS may round a product to 16 bits before it adds to it, so such sums are made here, from a wide product.
-  const sumsApart = out.dtype !== wide && (accumulate || addend !== fused);
   const target = out.flags === 0 ? out : call.allocate(out.shape, out.dtype);
   if (target !== out && accumulate) copy(op, target, out);
-  const direct = !sumsApart && isMatrices(target) && !overlaps(target, first) && !overlaps(target, second);
+  const writable = isMatrices(target) && !overlaps(target, first) && !overlaps(target, second);
+  const gemmAdds = (accumulate || addend !== undefined) && writable && addsBeforeRounding(target, first, second);
+  const fused = gemmAdds && addend && isEpilogueFor(target, addend) ? addend : undefined;
+  // Sums that the GEMM might round twice are made here, from a wide product.
+  const sumsApart = out.dtype !== wide && ((accumulate && !gemmAdds) || addend !== fused);
+  const direct = writable && !sumsApart;
   const product = direct ? target : call.allocate(out.shape, sumsApart ? wide : out.dtype);
   const inPlace = accumulate && direct;
 

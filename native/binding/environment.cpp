@@ -68,9 +68,10 @@ int64_t Environment::releaseCollected() {
     handles.push_back(handle);
     weight += entry.weight;
   }
+  const size_t before = allocatedBytes();
   for (const uint64_t handle : handles) release(double(handle));
-  // The high-water mark starts again from here.
-  if (!handles.empty()) reportBytes(std::min(reportedBytes_, allocatedBytes()));
+  // Lowering the mark further would make each step that forgets a scalar report all its activations anew.
+  reportBytes(reportedBytes_ - std::min(reportedBytes_, before - allocatedBytes()));
   return weight;
 }
 

@@ -106,30 +106,42 @@ deviceTest("a transposed weight's gradient goes straight into grad", async (t, d
   assertSame(t, await weight.grad.read(), Array(weight.grad.size).fill(6));
 });
 
-deviceTest('a bias is added before the product is rounded to 16 bits', async (t, device) => {
+/** Each product is 4097, which 16 bits cannot hold, and `addend` brings it down to 1. */
+function assertRoundsOnce(t, device, addend) {
   // prettier-ignore
   const sizes = [[16, 16, 16], [17, 24, 40], [128, 64, 128], [16, 8192, 16], [1, 64, 64], [33, 17, 10]];
-  if (device !== 'cpu') sizes.push([4096, 768, 3072], [100, 4096, 1000], [20_000, 32, 16]);
+  if (device !== 'cpu') sizes.push([4096, 768, 3072], [104, 4096, 1000], [20_000, 32, 16], [768, 16_384, 768]);
+  const wrong = [];
   for (const dtype of ['bfloat16', 'float16', 'float32', 'float64']) {
+    const full = (shape, value, turned) =>
+      turned ? full(shape.toReversed(), value).transpose() : ws.full(shape, value, { dtype, device });
     for (const [m, k, n] of sizes) {
-      for (const transposed of [false, true]) {
-        const row = ws.tensor([Array(k).fill(0).with(0, 4096).with(-1, 1)], { dtype, device });
-        const result = ws.scope(() => {
-          const b = transposed
-            ? ws.full([n, k], 1, { dtype, device }).transpose()
-            : ws.full([k, n], 1, { dtype, device });
-          const product = ws.matmul(row.expand([m, k]).to(), b, { bias: ws.full([n], -4096, { dtype, device }) });
-          return ws.sum(product, { out: ws.empty([], { dtype: 'float64', device }) });
+      for (const turned of ['', 'a', 'b', 'out']) {
+        const total = ws.scope(() => {
+          const a = full([m, k], 0, turned === 'a');
+          a.slice(1, 0, 1).fill(4096);
+          a.slice(1, -1).fill(1);
+          const options = addend(full([m, n], -4096, turned === 'out'), full([n], -4096));
+          const result = ws.matmul(a, full([k, n], 1, turned === 'b'), options);
+          return ws.sum(result.to({ dtype: 'float64' })).readSync()[0];
         });
-        t.is(await result.item(), m * n, `${dtype} ${m}×${k}×${n}, transposed: ${transposed}`);
+        if (total !== m * n) wrong.push(`${dtype} ${m}×${k}×${n}, turned: ${turned}`);
       }
     }
   }
-});
+  t.deepEqual(wrong, []);
+}
+
+deviceTest('a bias is added before the product is rounded to 16 bits', (t, device) =>
+  assertRoundsOnce(t, device, (out, bias) => ({ out, bias })),
+);
+
+deviceTest('so is what out holds', (t, device) => assertRoundsOnce(t, device, (out) => ({ out, accumulate: true })));
 
 deviceTest('each column gets its own bias from the GEMM', async (t, device) => {
   for (const dtype of ['bfloat16', 'float16', 'float32', 'float64'])
-    await checkProduct(t, { aShape: [3, 8, 16], bShape: [16, 136], dtype, device });
+    for (const accumulate of [false, true])
+      await checkProduct(t, { aShape: [3, 8, 16], bShape: [16, 136], dtype, device, accumulate });
 });
 
 deviceTest('leading dims that do not broadcast are named', (t, device) => {
