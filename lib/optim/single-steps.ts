@@ -1,15 +1,18 @@
 // apex's single steps over state that the caller owns. One entry or thousands take the same few launches.
+import type { AdamTableId } from '../../binding.js';
 import type { Parameter } from '../autograd/parameter.js';
 import { native } from '../runtime/addon.js';
 import { COUNT, expectArray, expectObject, expectOptions, NON_NEGATIVE, POSITIVE } from '../runtime/arguments.js';
 import { refuseInCapture, WOULD_FREEZE } from '../runtime/capture.js';
 import { codesOf } from '../runtime/enums.js';
 import { invalid } from '../runtime/errors.js';
+import { strict } from '../runtime/strict.js';
 import { type DType, WIDE_FLOATS } from '../tensor/dtype.js';
 import type { Scalar, Tensor } from '../tensor/tensor.js';
-import { optionalSlot, scalarSlot } from '../tensor/view.js';
+import { isLaidOut, optionalSlot, scalarSlot, type View } from '../tensor/view.js';
 import { launch } from '../ops/gateway.js';
 import type { Launch } from '../ops/launch.js';
+import { type CheckedList, ListCache } from '../ops/list-cache.js';
 import { Operands } from '../ops/operands.js';
 import { type AdamEntry, createAdamTable } from '../ops/tables.js';
 import {
@@ -31,11 +34,17 @@ export interface AdamState extends Parameter {
 }
 
 export interface AdamStepOptions extends Omit<AdamOptions, 'lr'> {
-  /** From 1; must be a tensor inside a capture. */
+  /** Which step this is, from 1. It must be a tensor inside a capture. */
   step: Scalar;
-  /** 1e-3 */
+  /**
+   * The learning rate.
+   * @defaultValue 1e-3
+   */
   lr?: Scalar;
-  /** Divides the gradient: 1 */
+  /**
+   * Divides the gradient.
+   * @defaultValue 1
+   */
   gradScale?: Scalar;
 }
 
@@ -47,20 +56,48 @@ type Action = keyof typeof FLAGS;
 const STATE_KEYS = ['value', 'grad', 'm', 'v', 'copy'];
 const COPIES: readonly DType[] = ['float16', 'bfloat16', 'float8_e5m2'];
 
-function expectStates(operands: Operands, states: readonly AdamState[]): AdamEntry[] {
-  const arrays = new StepArrays<AdamEntry & { name: string }>(operands);
-  expectArray(operands.op, 'states', states).forEach((given, i) => {
+const steppedLists = new ListCache<AdamTableId>();
+
+/** Each state's tensors, in the order of STATE_KEYS. */
+function tensorsOf(op: string, states: readonly AdamState[]): unknown[] {
+  const tensors: unknown[] = [];
+  expectArray(op, 'states', states).forEach((given, i) => {
     const name = `states[${i}]`;
-    const state = expectOptions(operands.op, expectObject(operands.op, name, given), STATE_KEYS, name);
-    const { value, grad } = arrays.parameter(name, state.value, state.grad);
-    const { shape } = value;
-    const m = arrays.dense(`${name}.m`, state.m, value.dtype === 'float64' ? ['float64'] : WIDE_FLOATS, shape);
-    const v = arrays.dense(`${name}.v`, state.v, [m.dtype], shape);
-    const copy = state.copy === undefined ? undefined : arrays.dense(`${name}.copy`, state.copy, COPIES, shape);
-    arrays.add({ name, value, grad, m, v, copy });
+    const { value, grad, m, v, copy } = expectOptions(op, expectObject(op, name, given), STATE_KEYS, name);
+    tensors.push(value, grad, m, v, copy);
   });
+  return tensors;
+}
+
+function expectStates(operands: Operands, tensors: readonly unknown[]): CheckedList<AdamTableId> {
+  const arrays = new StepArrays<AdamEntry & { name: string }>(operands);
+  for (let at = 0; at < tensors.length; at += STATE_KEYS.length) {
+    const name = `states[${at / STATE_KEYS.length}]`;
+    const [givenValue, givenGrad, givenM, givenV, givenCopy] = tensors.slice(at, at + STATE_KEYS.length);
+    const { value, grad } = arrays.parameter(name, givenValue, givenGrad);
+    const { shape } = value;
+    const m = arrays.dense(`${name}.m`, givenM, value.dtype === 'float64' ? ['float64'] : WIDE_FLOATS, shape);
+    const v = arrays.dense(`${name}.v`, givenV, [m.dtype], shape);
+    const copy = givenCopy === undefined ? undefined : arrays.dense(`${name}.copy`, givenCopy, COPIES, shape);
+    arrays.add({ name, value, grad, m, v, copy });
+  }
   arrays.expectSeparate();
-  return arrays.entries;
+  const { entries } = arrays;
+  const written: View[] = [];
+  let isDirect = true;
+  for (const { value, m, v, copy } of entries) {
+    for (const view of copy ? [value, m, v, copy] : [value, m, v]) {
+      view.storage.noteWrite();
+      written.push(view);
+      isDirect &&= isLaidOut(view, value.strides);
+    }
+  }
+  return {
+    written,
+    isDirect,
+    createTable: (call) =>
+      createAdamTable(call.op, call.place, isDirect ? entries : entries.map((entry) => inOneLayout(call, entry))),
+  };
 }
 
 /** The entry with all its arrays laid out like its value, through copies where they are not. */
@@ -91,7 +128,8 @@ function run(
   options: AdamStepOptions & Partial<Record<(typeof FLAGS)[Action], Tensor>>,
 ): void {
   const operands = new Operands(op);
-  const entries = expectStates(operands, states);
+  const tensors = tensorsOf(op, states);
+  const list = steppedLists.get(operands, tensors, () => expectStates(operands, tensors));
   const chosen = expectOptions(op, options, [...ADAM_OPTIONS, 'step', 'gradScale', FLAGS[op]]);
   const settings = expectSettings(op, { ...chosen, lr: undefined });
   const rule = expectRule(op, chosen);
@@ -103,22 +141,15 @@ function run(
   if (typeof chosen.step === 'number') refuseInCapture(`${op} with a number as step`, WOULD_FREEZE);
   const flag = operands.optionalFlag(FLAGS[op], chosen[FLAGS[op]]);
   if (op !== 'adamStep') expectInverse(op, settings, chosen);
-  if (entries.length === 0) return;
+  if (tensors.length === 0) return;
 
   launch(operands, (call) => {
-    for (const { value, m, v, copy } of entries) for (const view of [value, m, v, copy]) view?.storage.noteWrite();
     if (op === 'reversibleAdamStep') flag?.storage.noteWrite();
-    const table = call.add(
-      createAdamTable(
-        op,
-        call.place,
-        entries.map((entry) => inOneLayout(call, entry)),
-      ),
-    );
+    const table = list.tableFor(call);
     const [lr, step, gradScale] = scalars.map((scalar) => call.input(scalar));
     native.adamSingleStep(
       call.stream,
-      table.id,
+      table,
       ACTIONS[op],
       ...rule,
       ...settings.betas,
@@ -133,19 +164,28 @@ function run(
 }
 
 /** One Adam step on every entry, unless the flag `skipIf` (a one-element int32 tensor) is set. */
-export function adamStep(states: readonly AdamState[], options: AdamStepOptions & { skipIf?: Tensor }): void {
+export const adamStep = strict(function adamStep(
+  states: readonly AdamState[],
+  options: AdamStepOptions & { skipIf?: Tensor },
+): void {
   run('adamStep', states, options);
-}
+});
 
 /**
  * Steps the elements whose scaled gradient and its square are finite. If an entry has others, `flag` is set to 1 and
  * element 0 of that entry's `copy` becomes +∞.
  */
-export function reversibleAdamStep(states: readonly AdamState[], options: AdamStepOptions & { flag?: Tensor }): void {
+export const reversibleAdamStep = strict(function reversibleAdamStep(
+  states: readonly AdamState[],
+  options: AdamStepOptions & { flag?: Tensor },
+): void {
   run('reversibleAdamStep', states, options);
-}
+});
 
 /** Inverts `reversibleAdamStep`, given the same gradients and options. With `onlyIf`, only if that flag is set. */
-export function undoAdamStep(states: readonly AdamState[], options: AdamStepOptions & { onlyIf?: Tensor }): void {
+export const undoAdamStep = strict(function undoAdamStep(
+  states: readonly AdamState[],
+  options: AdamStepOptions & { onlyIf?: Tensor },
+): void {
   run('undoAdamStep', states, options);
-}
+});

@@ -54,11 +54,11 @@ export class StepArrays<Entry extends Arrays & { name: string }> {
   }
 
   expectSeparate(): void {
-    const all = KEYS.flatMap((key) => this.entries.filter((entry) => entry[key]).map((entry) => ({ entry, key })));
-    const views = all.map(({ entry, key }) => entry[key] as View);
+    const views: View[] = [];
+    for (const key of KEYS) for (const entry of this.entries) if (entry[key]) views.push(entry[key]);
     const clash = findOverlap(views, views.length - this.entries.length);
     if (!clash) return;
-    const [first, second] = clash.map((index) => `${all[index].entry.name}.${all[index].key}`);
-    throw invalid(this.operands.op, `${first} and ${second} overlap in memory`);
+    const names = KEYS.flatMap((key) => this.entries.filter((entry) => entry[key]).map(({ name }) => `${name}.${key}`));
+    throw invalid(this.operands.op, `${names[clash[0]]} and ${names[clash[1]]} overlap in memory`);
   }
 }
