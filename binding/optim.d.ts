@@ -1,6 +1,6 @@
 import type { AdamTableId, ListId, OptionalSlot, Slot, StreamId } from '../binding.js';
 
-export type AdamStateArguments = [groupCount: number, groups: Slot, lossScale: Slot, flags: Slot];
+type AdamStateArguments = [groupCount: number, groups: Slot, lossScale: Slot, flags: Slot];
 
 export interface OptimizerCalls {
   // Lists of tensors. In `rows` a tensor is three numbers: buffer (0 if left out), offset and dtype.

@@ -59,6 +59,7 @@ export class Agreement {
   together(op: string, what: string, body: Parameters<Communicator['together']>[2]): void {
     this.#communicator.expectOpen(op);
     const capture = Capture.active;
+    capture?.beforeReplay.add(this.#beforeReplay);
     // A capture cannot read the state, and runs nothing that depends on it.
     const loaded = !capture && this.#hasLoaded();
     const state = loaded ? `, after loading a state with the digest ${shortHash(bytesOf(op, this.#shared))}` : '';
@@ -67,6 +68,10 @@ export class Agreement {
     for (const [name, text] of this.#changed) this.#agreed.set(name, text);
     this.#changed.clear();
   }
+
+  readonly #beforeReplay = () => {
+    if (this.#changed.size > 0 || this.#hasLoaded()) this.together('replay', 'of a graph', () => undefined);
+  };
 
   #hasLoaded(): boolean {
     if (this.#loadCount === loadCount()) return false;

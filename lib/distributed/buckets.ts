@@ -6,10 +6,10 @@ import type { Place } from '../runtime/device.js';
 import { show } from '../runtime/errors.js';
 import type { Owned, Resources } from '../runtime/owned.js';
 import { streamFor } from '../runtime/stream.js';
-import { fill, withTemporary } from '../tensor/copy.js';
+import { fill } from '../tensor/copy.js';
 import { type DType, FLOATS, wideOf } from '../tensor/dtype.js';
-import { isPlain, optionalSlot, segment, slot, type View } from '../tensor/view.js';
-import { type Agreement, shortHash } from './agreement.js';
+import { allocateView, isPlain, optionalSlot, segment, slot, type View } from '../tensor/view.js';
+import { shortHash } from './agreement.js';
 import type { CollectiveOptions, Communicator, ReduceOp } from './communicator.js';
 
 // Bounds the temporary that a bucket travels in. With the alignment, it also fixes what each rank's saved shard holds.
@@ -27,13 +27,17 @@ export function roundUp(value: number, multiple: number): number {
 }
 
 /** Fills buckets in order; tensors share one only if they have the same key. Empty ones are left out. */
-export function partition(views: readonly View[], keyOf: (index: number) => string): Bucket[] {
+export function partition(
+  views: readonly View[],
+  keyOf: (index: number) => string,
+  capacity = BUCKET_ELEMENTS,
+): Bucket[] {
   const buckets: Bucket[] = [];
   const filling = new Map<string, Bucket>();
   views.forEach(({ size }, index) => {
     if (size === 0) return;
     let bucket = filling.get(keyOf(index));
-    if (!bucket || bucket.size + size > BUCKET_ELEMENTS) {
+    if (!bucket || bucket.size + size > capacity) {
       bucket = { size: 0, members: [] };
       buckets.push(bucket);
       filling.set(keyOf(index), bucket);
@@ -57,7 +61,7 @@ function describeValues({ dtype, shape }: View): string {
 }
 
 /** For a dense view that travels in the order of its memory. */
-export function describeMemory(view: View): string {
+function describeMemory(view: View): string {
   if (isPlain(view)) return describeValues(view);
   return `${describeValues(view)} with strides ${show(view.strides.map((stride, dim) => (view.shape[dim] > 1 ? stride : 0)))}`;
 }
@@ -92,12 +96,22 @@ export class Packer {
     this.#hasGaps = entries.reduce((total, { tensor }) => total + tensor.size, 0) < bucket.size;
   }
 
-  withPacked(dtype: DType, use: (flat: View) => void): void {
-    withTemporary(this.op, this.place, [this.bucket.size], dtype, (flat) => {
+  /** Packs the tensors and calls `use`. The caller disposes the result's storage. */
+  pack(dtype: DType, use: (flat: View) => void): View {
+    const flat = allocateView(this.op, this.place, [this.bucket.size], dtype);
+    try {
       if (this.#hasGaps) fill(this.op, flat, 0);
       native.copyList(streamFor(this.op, this.place), this.#list.id, slot(flat), false, undefined);
       use(flat);
-    });
+      return flat;
+    } catch (error) {
+      flat.storage.dispose();
+      throw error;
+    }
+  }
+
+  withPacked(dtype: DType, use: (flat: View) => void): void {
+    this.pack(dtype, use).storage.dispose();
   }
 
   unpack(flat: View, skipIf: View | undefined): void {
@@ -105,10 +119,28 @@ export class Packer {
   }
 }
 
-/**
- * Prepares an in-place collective over dense views, which the returned function then runs any number of times. `rest`
- * is what else the ranks must all do to stay alike.
- */
+/** Runs `exchange` on a bucket as `wire`, in place. A tensor that has the bucket and that dtype to itself is not packed. */
+export function inPlaceCollective(
+  communicator: Communicator,
+  views: readonly View[],
+  bucket: Bucket,
+  wire: DType,
+  makePacker: () => Packer,
+  exchange: (flat: View) => void,
+): () => void {
+  const first = views[bucket.members[0].index];
+  if (bucket.members.length === 1 && first.dtype === wire)
+    return exchange.bind(undefined, segment(first, 0, [bucket.size]));
+  const packer = makePacker();
+  return () => {
+    packer.withPacked(wire, (flat) => {
+      exchange(flat);
+      packer.unpack(flat, communicator.failed);
+    });
+  };
+}
+
+/** Prepares an in-place collective over dense views, which the returned function runs. */
 export function fuse(
   op: string,
   communicator: Communicator,
@@ -116,29 +148,20 @@ export function fuse(
   views: readonly View[],
   options: CollectiveOptions,
   owner: Resources,
-): (agreement?: Agreement, rest?: () => void) => void {
+): () => void {
   const description = `${kind === 'broadcast' ? `from rank ${options.root ?? 0}` : `(${options.reduction ?? 'sum'})`} ${describeList(views, describeMemory)}`;
   const wireOf = (index: number) =>
     options.reduction ? reducedAs(views[index].dtype, options.reduction) : views[index].dtype;
+  const exchange = (flat: View) => {
+    communicator.run(op, kind, flat, flat, options);
+  };
   const steps = partition(communicator.group ? views : [], wireOf).map((bucket) => {
-    const { index } = bucket.members[0];
-    const exchange = (flat: View) => {
-      communicator.run(op, kind, flat, flat, options);
-    };
-    if (bucket.members.length === 1 && views[index].dtype === wireOf(index))
-      return exchange.bind(undefined, segment(views[index], 0, [bucket.size]));
-    const packer = new Packer(op, communicator.place, views, bucket, owner);
-    return () => {
-      packer.withPacked(wireOf(index), (flat) => {
-        exchange(flat);
-        packer.unpack(flat, communicator.failed);
-      });
-    };
+    const makePacker = () => new Packer(op, communicator.place, views, bucket, owner);
+    return inPlaceCollective(communicator, views, bucket, wireOf(bucket.members[0].index), makePacker, exchange);
   });
-  return (agreement, rest) => {
-    (agreement ?? communicator).together(op, description, () => {
+  return () => {
+    communicator.together(op, description, () => {
       for (const step of steps) step();
-      rest?.();
     });
   };
 }

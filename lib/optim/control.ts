@@ -1,5 +1,4 @@
 // The few numbers that steer an optimizer. They live on the device, so a whole step replays as one graph.
-import type { AdamStateArguments } from '../../binding/optim.js';
 import { type StateReader, VERSION_KEY } from '../checkpoint/state-dict.js';
 import type { Range } from '../runtime/arguments.js';
 import { outsideCapture } from '../runtime/capture.js';
@@ -8,7 +7,7 @@ import { startAll } from '../runtime/promises.js';
 import { fill } from '../tensor/copy.js';
 import { BYTES } from '../tensor/dtype.js';
 import { read, upload } from '../tensor/host-transfer.js';
-import { segment, slot, type View } from '../tensor/view.js';
+import { segment, type View } from '../tensor/view.js';
 import { GroupTable } from './group-table.js';
 import { type Configuration, SCALES } from './options.js';
 import { COUNTERS, FLAGS, holdNumbers } from './records.js';
@@ -43,7 +42,7 @@ export class Control {
   readonly groups: GroupTable;
   readonly lossScale: View;
   readonly skipFlag: View;
-  readonly #flags: View;
+  readonly flags: View;
   readonly #version: View;
   readonly #configuration: Configuration;
 
@@ -55,8 +54,8 @@ export class Control {
     this.counters = hold([COUNTERS.length], 'float64', COUNTERS.encode(startingFrom(initialScale)));
     this.groups = new GroupTable(configuration, owner);
     this.lossScale = hold([], anyWide ? 'float64' : 'float32', [initialScale]);
-    this.#flags = hold([FLAGS.length], 'int32', FLAGS.encode({ anyFrozen: Number(this.groups.anyFrozen) }));
-    this.skipFlag = segment(this.#flags, FLAGS.at.skipped, []);
+    this.flags = hold([FLAGS.length], 'int32', FLAGS.encode({ anyFrozen: Number(this.groups.anyFrozen) }));
+    this.skipFlag = segment(this.flags, FLAGS.at.skipped, []);
     this.#version = hold([], 'int32', [FORMAT_VERSION]);
   }
 
@@ -78,12 +77,7 @@ export class Control {
   }
 
   #setFlag(flag: keyof typeof FLAGS.at, value: number): void {
-    if (!this.#flags.storage.released) fill('writing a parameter', segment(this.#flags, FLAGS.at[flag], []), value);
-  }
-
-  /** Fills slots, so call it right before the addon. */
-  stateArguments(): AdamStateArguments {
-    return [this.groups.length, slot(this.groups.view), slot(this.lossScale), slot(this.#flags)];
+    if (!this.flags.storage.released) fill('writing a parameter', segment(this.flags, FLAGS.at[flag], []), value);
   }
 
   assign(op: string, group: number, name: Setting, value: unknown): void {

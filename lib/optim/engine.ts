@@ -1,5 +1,5 @@
 // An optimizer's parts on the device, and the launches of its step.
-import type { AdamTableId, ListId } from '../../binding.js';
+import type { AdamTableId, ListId, StreamId } from '../../binding.js';
 import { Agreement } from '../distributed/agreement.js';
 import { fuse } from '../distributed/buckets.js';
 import { launch } from '../ops/gateway.js';
@@ -33,7 +33,7 @@ export class Engine {
     const { op, place, parameters, communicator } = configuration;
     const [values, grads] = [parameters.map(({ value }) => value), parameters.map(({ grad }) => grad)];
     const control = (this.control = new Control(configuration, owner));
-    const { parts, sharding } = (this.distribution = distribute(configuration, control, owner));
+    const { parts, averaging, sharding } = (this.distribution = distribute(configuration, control, owner));
     if (communicator) {
       for (const { storage } of values) storage.noteWrite();
       launch(configuration, (call) => {
@@ -44,7 +44,13 @@ export class Engine {
     this.#table = owner.add(createAdamTable(op, place, this.states));
     const gradEntries = grads.map((tensor) => ({ tensor }));
     this.#grads = owner.add(createList(op, place, gradEntries));
-    for (const { storage } of grads) storage.noteUnannouncedWrites();
+    if (communicator) averaging?.startOverlapping();
+    // This also tells whoever else watches the gradients' memory that the optimizer's writes to it are unannounced.
+    for (const storage of new Set(grads.map((grad) => grad.storage))) {
+      storage.watchWrites((forGood) => {
+        if (forGood) averaging?.stopOverlapping();
+      });
+    }
     control.watchValues();
 
     const moments = this.states.flatMap((state) => fieldsFor(state.value.dtype).map((field) => state[field] as View));
@@ -63,39 +69,57 @@ export class Engine {
   }
 
   step(): void {
-    const op = 'step';
-    const { configuration, distribution, control } = this;
-    const { place, rule, maxGradNorm, growthInterval, skipNonFinite, communicator } = configuration;
-    const { sharding } = distribution;
-    const [stream, table] = [streamFor(op, place), this.#table.id];
-    const update = (sumOfSquares?: View) => {
-      native.adamOptimizerStep(
-        stream,
-        table,
-        ...control.stateArguments(),
-        ...rule,
-        slot(control.counters),
-        maxGradNorm,
-        growthInterval,
-        skipNonFinite,
-        configuration.gatherDType !== undefined,
-        optionalSlot(communicator?.failed),
-        optionalSlot(sumOfSquares),
-      );
-    };
-    distribution.withAveragedGradients(this.#agreement, () => {
-      this.#stepWrites.noteWrite();
-      if (sharding && configuration.measuresNorm) {
-        withTemporary(op, place, [], 'float64', (sumOfSquares) => {
-          native.adamMeasure(stream, table, ...control.stateArguments(), slot(sumOfSquares));
-          sharding.sumAcrossRanks(sumOfSquares);
-          update(sumOfSquares);
-        });
-      } else {
-        update();
-      }
-      sharding?.publish(control.skipFlag);
-    });
+    const { averaging } = this.distribution;
+    if (averaging) averaging.run(this.#agreement, this.#stepOnAverages);
+    else this.#stepOnAverages();
+  }
+
+  readonly #stepOnAverages = () => {
+    const { configuration, control } = this;
+    const { sharding } = this.distribution;
+    const { groups, lossScale, flags } = control;
+    const stream = streamFor('step', configuration.place);
+    this.#stepWrites.noteWrite();
+    if (sharding && configuration.measuresNorm) {
+      withTemporary('step', configuration.place, [], 'float64', (sum) => {
+        native.adamMeasure(
+          stream,
+          this.#table.id,
+          groups.length,
+          slot(groups.view),
+          slot(lossScale),
+          slot(flags),
+          slot(sum),
+        );
+        sharding.sumAcrossRanks(sum);
+        this.#update(stream, sum);
+      });
+    } else {
+      this.#update(stream);
+    }
+    sharding?.publish(control.skipFlag);
+  };
+
+  #update(stream: StreamId, sumOfSquares?: View): void {
+    const { rule, maxGradNorm, growthInterval, skipNonFinite, gatherDType, communicator } = this.configuration;
+    const { groups, lossScale, flags, counters } = this.control;
+    native.adamOptimizerStep(
+      stream,
+      this.#table.id,
+      groups.length,
+      slot(groups.view),
+      slot(lossScale),
+      slot(flags),
+      rule[0],
+      rule[1],
+      slot(counters),
+      maxGradNorm,
+      growthInterval,
+      skipNonFinite,
+      gatherDType !== undefined,
+      optionalSlot(communicator?.failed),
+      optionalSlot(sumOfSquares),
+    );
   }
 
   zeroGrad(): void {

@@ -5,7 +5,7 @@ import { refuseInCapture } from '../runtime/capture.js';
 import { disposed } from '../runtime/errors.js';
 import { Resources } from '../runtime/owned.js';
 import { collecting } from '../runtime/scope.js';
-import { expectAtMost, makeReadOnly, strictClass } from '../runtime/strict.js';
+import { expectAtMost, strictClass } from '../runtime/strict.js';
 import { refuseInGradients } from '../tensor/recording.js';
 import { Tensor } from '../tensor/tensor.js';
 import type { OptimizerStats } from './control.js';
@@ -22,11 +22,8 @@ import { loadState, stateDictOf } from './state.js';
  * scaling. In a group it starts every rank from rank 0's values and averages gradients in each step.
  */
 export class FusedAdam implements Disposable {
-  /** Each parameter group's settings. Assign them at any time, also between replays of a graph. */
-  readonly paramGroups: readonly ParamGroup[];
-  /** Pass it to `gradients`, or to a loss, as `gradOutput`. */
-  readonly lossScale: Tensor;
-
+  readonly #paramGroups: readonly ParamGroup[];
+  readonly #lossScale: Tensor;
   readonly #owned = new Resources();
   readonly #parameters: PinnedParameters;
   #engine: Engine | undefined;
@@ -39,15 +36,23 @@ export class FusedAdam implements Disposable {
     const configuration = configure(op, parameters, expectOptions(op, options, known));
     const { control } = (this.#engine = this.#owned.guard(() => new Engine(configuration, distribute, this.#owned)));
     this.#parameters = this.#owned.add(new PinnedParameters(op, configuration.tensors));
-    this.lossScale = this.#owned.add(collecting(undefined, () => Tensor.sharing(control.lossScale)));
-    this.paramGroups = createParamGroups(op, configuration.groups.length, {
+    this.#lossScale = this.#owned.add(collecting(undefined, () => Tensor.sharing(control.lossScale)));
+    this.#paramGroups = createParamGroups(op, configuration.groups.length, {
       get: (group, name) => control.groups.get(group, name),
-      set: (group, name, value) => {
-        const setting = `setting ${name}`;
+      set: (setting, group, name, value) => {
         this.live(setting).control.assign(setting, group, name, value);
       },
     });
-    makeReadOnly(op, this as FusedAdam, ['paramGroups', 'lossScale']);
+  }
+
+  /** Each parameter group's settings. Assign them at any time, also between replays of a graph. */
+  get paramGroups(): readonly ParamGroup[] {
+    return this.#paramGroups;
+  }
+
+  /** Pass it to `gradients`, or to a loss, as `gradOutput`. */
+  get lossScale(): Tensor {
+    return this.#lossScale;
   }
 
   /** @internal */

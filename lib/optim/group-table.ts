@@ -13,6 +13,7 @@ import { BETA, expectSetting, GROUP_SETTINGS, type GroupSettings, type Setting }
 
 /** A state dict always restores `lr`, and these only if they were assigned. Otherwise the constructor's stand. */
 const OVERRIDABLE = ['betas', 'eps', 'weightDecay', 'frozen'] as const;
+type Field = keyof typeof GROUP.at;
 const BIT = integersIn(0, 1);
 
 function encode({ betas: [beta1, beta2], frozen, ...rest }: GroupSettings, frozenSteps = 0): number[] {
@@ -21,6 +22,7 @@ function encode({ betas: [beta1, beta2], frozen, ...rest }: GroupSettings, froze
 
 export class GroupTable {
   readonly view: View;
+  readonly #fields: Record<Field, View>[];
   readonly #assigned: View;
   readonly #constructed: readonly GroupSettings[];
   #current: GroupSettings[];
@@ -32,6 +34,13 @@ export class GroupTable {
     this.#current = groups.map((settings) => ({ ...settings }));
     const rows = groups.flatMap((settings) => encode(settings));
     this.view = holdNumbers(configuration, owner, [groups.length, GROUP.length], 'float64', rows);
+    this.#fields = groups.map((_, group) => {
+      const views = GROUP.fields.map((field) => [
+        field,
+        segment(this.view, group * GROUP.length + GROUP.at[field], []),
+      ]);
+      return Object.fromEntries(views) as Record<Field, View>;
+    });
     const none = groups.flatMap(() => OVERRIDABLE.map(() => 0));
     this.#assigned = holdNumbers(configuration, owner, [groups.length, OVERRIDABLE.length], 'int32', none);
   }
@@ -54,8 +63,8 @@ export class GroupTable {
     this.#agreement?.set(`paramGroups[${group}].${name}`, this.#current[group][name]);
   }
 
-  field(group: number, field: keyof typeof GROUP.at): View {
-    return segment(this.view, group * GROUP.length + GROUP.at[field], []);
+  field(group: number, field: Field): View {
+    return this.#fields[group][field];
   }
 
   get<Name extends Setting>(group: number, name: Name): GroupSettings[Name] {
@@ -83,7 +92,7 @@ export class GroupTable {
 
   state(): [string, View][] {
     const { view, length } = this;
-    const column = (field: keyof typeof GROUP.at) => restride(view, [length], [GROUP.length], GROUP.at[field]);
+    const column = (field: Field) => restride(view, [length], [GROUP.length], GROUP.at[field]);
     return [
       ['lr', column('lr')],
       ['betas', restride(view, [length, 2], [GROUP.length, GROUP.at.beta2 - GROUP.at.beta1], GROUP.at.beta1)],

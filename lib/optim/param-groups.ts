@@ -5,7 +5,7 @@ import { GROUP_SETTINGS, type Setting } from './settings.js';
 
 interface SettingStore {
   get(group: number, name: Setting): unknown;
-  set(group: number, name: Setting, value: unknown): void;
+  set(op: string, group: number, name: Setting, value: unknown): void;
 }
 
 /** The settings of one parameter group. Assign them at any time, also between replays of a graph. */
@@ -20,9 +20,10 @@ export class ParamGroup {
   /** @internal */
   constructor(store: SettingStore, group: number) {
     for (const name of GROUP_SETTINGS) {
+      const op = `setting ${name}`;
       const get = () => store.get(group, name);
       const set = (value: unknown) => {
-        store.set(group, name, value);
+        store.set(op, group, name, value);
       };
       const read = name === 'betas' ? () => livePair(get as () => number[], set) : get;
       Object.defineProperty(this, name, { enumerable: true, get: read, set });

@@ -1,6 +1,7 @@
 // An optimizer, and any graph of its step, works on the tensors that it was given. So while it lives, a parameter must
 // not be pointed at others.
 import type { Parameter } from '../autograd/parameter.js';
+import { Capture } from '../runtime/capture.js';
 import { invalid } from '../runtime/errors.js';
 import type { Resource } from '../runtime/owned.js';
 import { Tensor } from '../tensor/tensor.js';
@@ -78,6 +79,7 @@ export class PinnedParameters {
     }
     if (this.#loose.length === 0) return;
     this.#compareLoose();
+    Capture.active?.beforeReplay.add(this.#compareLoose);
   }
 
   readonly #compareLoose = () => {

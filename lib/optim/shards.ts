@@ -1,9 +1,9 @@
 // Each bucket of parameters is cut into one equal share per rank.
-import type { Agreement } from '../distributed/agreement.js';
+import { Averaging, type Exchange } from '../distributed/averaging.js';
 import { ALIGNMENT, type Bucket, describeList, Packer, partition, roundUp } from '../distributed/buckets.js';
 import { Communicator } from '../distributed/communicator.js';
 import type { Resources } from '../runtime/owned.js';
-import { fill, withTemporary } from '../tensor/copy.js';
+import { copy, fill, withTemporary } from '../tensor/copy.js';
 import { BYTES, type DType, wideOf } from '../tensor/dtype.js';
 import { allocateView, segment, type View } from '../tensor/view.js';
 import type { Control } from './control.js';
@@ -26,9 +26,9 @@ export class Shards implements Distribution {
   readonly communicator: Communicator;
   readonly shares: Share[];
   readonly parts: Part[];
+  readonly averaging: Averaging;
   readonly sharding: NonNullable<Distribution['sharding']>;
   readonly #op: string;
-  readonly #description: string;
 
   constructor(configuration: Configuration, control: Control, owner: Resources) {
     const { op, place, parameters, measuresNorm, gatherDType } = configuration;
@@ -39,7 +39,9 @@ export class Shards implements Distribution {
     this.shares = buckets.map((bucket) => this.#takeShare(configuration, control, bucket, owner));
     this.parts = this.shares.flatMap(({ parts }) => [...parts.values()]);
 
-    this.#description = `${describeList(grads)}${measuresNorm ? ', with a norm' : ''}${gatherDType ? `, gathered as ${gatherDType}` : ''}`;
+    const description = `${describeList(grads)}${measuresNorm ? ', with a norm' : ''}${gatherDType ? `, gathered as ${gatherDType}` : ''}`;
+    const exchanges = this.shares.toReversed().map((share) => this.#exchangeFor(share, grads));
+    this.averaging = owner.add(new Averaging(this.#op, description, communicator, exchanges));
     this.sharding = {
       identity: [communicator.rank, communicator.worldSize],
 
@@ -101,15 +103,24 @@ export class Shards implements Distribution {
     return { bucket, parts, averaged, outgoing, grads: packer('grad'), values };
   }
 
-  withAveragedGradients(agreement: Agreement | undefined, step: () => void): void {
-    (agreement ?? this.communicator).together(this.#op, this.#description, () => {
-      for (const { grads, averaged } of this.shares) {
-        grads.withPacked(averaged.dtype, (flat) => {
-          this.communicator.run(this.#op, 'reduceScatter', flat, averaged, { reduction: 'mean' });
-        });
-      }
-      step();
-    });
+  #exchangeFor({ bucket, grads: packer, averaged }: Share, grads: readonly View[]): Exchange {
+    const [op, { communicator }] = [this.#op, this];
+    const reduceInto = (share: View) => {
+      packer.withPacked(share.dtype, (flat) => {
+        communicator.run(op, 'reduceScatter', flat, share, { reduction: 'mean' });
+      });
+    };
+    return {
+      grads: [...new Set(bucket.members.map(({ index }) => grads[index]))],
+      run: reduceInto.bind(undefined, averaged),
+      start: () =>
+        withTemporary(op, communicator.place, averaged.shape, averaged.dtype, (share) => {
+          reduceInto(share);
+          share.storage.hold();
+          return share;
+        }),
+      finish: copy.bind(undefined, op, averaged),
+    };
   }
 
   #publish(skipFlag: View): void {
