@@ -39,9 +39,10 @@ export class ReferenceAdam {
   skippedSteps = 0;
   gradNorm = undefined;
   #cleanSteps = 0;
+  #ownSteps = [];
   #growthInterval;
 
-  /** `overrides[i]` holds the settings of parameter i's group. */
+  /** `overrides[i]` holds the settings of parameter i's group, `frozen` among them. */
   constructor(values, options = {}, overrides = []) {
     const { lossScale = 1 } = options;
     const dynamic = typeof lossScale !== 'number';
@@ -59,17 +60,22 @@ export class ReferenceAdam {
   /** `grads` arrive multiplied by `lossScale`. */
   step(grads) {
     const { skipNonFinite = true, maxGradNorm } = this.options;
-    this.gradNorm = gradientNorm(grads, this.lossScale);
+    this.gradNorm = gradientNorm(
+      grads.filter((_, i) => !this.overrides[i]?.frozen),
+      this.lossScale,
+    );
     if (skipNonFinite && !Number.isFinite(this.gradNorm)) {
       this.skippedSteps++;
       this.#rescale(0.5);
       return;
     }
     const gradScale = this.lossScale / (maxGradNorm === undefined ? 1 : clipFactor(this.gradNorm, maxGradNorm));
-    const step = ++this.steps;
-    this.states = this.states.map((state, i) =>
-      adamUpdate({ ...state, grad: grads[i] }, { ...this.options, ...this.overrides[i], step, gradScale }),
-    );
+    this.steps++;
+    this.states = this.states.map((state, i) => {
+      if (this.overrides[i]?.frozen) return state;
+      const step = (this.#ownSteps[i] = (this.#ownSteps[i] ?? 0) + 1);
+      return adamUpdate({ ...state, grad: grads[i] }, { ...this.options, ...this.overrides[i], step, gradScale });
+    });
     if (++this.#cleanSteps === this.#growthInterval) this.#rescale(2);
   }
 

@@ -15,6 +15,8 @@ function optimizers() {
   );
   for (const optimizer of [new ws.FusedAdam(states), new ws.ShardedAdam(states)]) {
     optimizer.step();
+    optimizer.paramGroups[0].frozen = true;
+    optimizer.step();
     optimizer.zeroGrad();
   }
   const flag = make([], 'int32');
@@ -25,6 +27,15 @@ function optimizers() {
   const [grads, values] = [states.map(({ grad }) => grad), states.map(({ copy }) => copy)];
   ws.checkFinite([...grads, ...values], flag);
   ws.copyMany(grads, values);
+  const halves = states.filter(({ value }) => value.dtype.endsWith('16'));
+  const [wider, bytes] = [halves.map(({ value }) => value), halves.map(({ copy }) => copy)];
+  ws.copyMany(bytes, wider);
+  ws.copyMany(wider, bytes);
+  for (const bad of [NaN, Infinity]) {
+    states[0].grad.fill(bad);
+    using optimizer = new ws.FusedAdam(states, { lossScale: 'dynamic' });
+    optimizer.step();
+  }
 }
 
 optimizers();
