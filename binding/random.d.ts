@@ -2,7 +2,7 @@ import type { OptionalSlot, Slot, StreamId } from '../binding.js';
 
 /** A generator's state is two int64s: its seed and its position. */
 export interface RandomCalls {
-  /** Draws from `state` and moves it on, or without one draws from `seed`. */
+  /** Draws from `state` and moves it on, with `seed` as the subsequence. Without a state, draws from `seed`. */
   fillRandom(
     stream: StreamId,
     state: OptionalSlot,
@@ -16,6 +16,7 @@ export interface RandomCalls {
   dropout(
     stream: StreamId,
     state: Slot,
+    subsequence: bigint,
     advances: boolean,
     count: number,
     x: Slot,

@@ -3,24 +3,33 @@
 #include <algorithm>
 
 #include "core/dispatch.h"
+#include "core/ops/soft_targets.h"
 #include "core/parallel.h"
 
 namespace warpstep {
 namespace {
 
-// Each returns its row's loss.
+struct OneThread {
+  static constexpr int member = 0, size = 1;
+  template <class Value>
+  Value sum(Value value) const {
+    return value;
+  }
+};
+
+// Each returns its row's loss times kSumScale.
 template <class T>
 double computeRow(const SigmoidFocal& op, int64_t row) {
   using W = Wide<T>;
-  const int32_t label = op.checked(op.rawLabel(row), row, FaultKind::SigmoidLabel);
-  const W weight = op.weightOf<W>(label), gradFactor = op.gradFactor<W>();
+  const int32_t label = op.labelOf(row);
+  const W weight = op.rowWeight<W>(row, label), gradFactor = op.gradFactor<W>();
   double total = 0;
-  for (int64_t column = 0, index = row * op.classes; column < op.classes; ++column, ++index) {
+  for (int64_t column = 0, index = op.startOf(row); column < op.classes; ++column, index += op.inner) {
     const W x = convert<W>(op.logits.as<T>()[index]), factor = gradFactor * op.upstreamAt<W>(index);
-    const auto [loss, grad] = label < 0            ? SigmoidTerm<W>{}
+    const auto [loss, grad] = label < 0            ? LossTerm<W>{}
                               : op.gamma.wide == 2 ? op.solveElement<true>(x, column == label, weight, factor)
                                                    : op.solveElement<false>(x, column == label, weight, factor);
-    total += loss;
+    total += double(kSumScale<W>) * loss;
     if (!op.reduced) op.loss.as<W>()[index] = loss;
     if (op.grad) op.grad.as<T>()[index] = convert<T>(grad);
   }
@@ -30,28 +39,33 @@ double computeRow(const SigmoidFocal& op, int64_t row) {
 template <class T>
 double computeRow(const SoftmaxFocal& op, int64_t row) {
   using W = Wide<T>;
-  const int32_t label = op.checked(op.rawLabel(row), row, FaultKind::SoftmaxLabel);
-  const T* x = op.logits.as<T>() + row * op.classes;
-  T* grad = op.grad ? op.grad.as<T>() + row * op.classes : nullptr;
+  if (!op.hasHardLabels()) {
+    // In double, since one thread sums the whole row.
+    return kSumScale<W> * SoftTargetRow<T, double, OneThread>(op, {}, row, true).solve(op.gradFactor<double>());
+  }
+  const int32_t label = op.labelOf(row);
+  const int64_t start = op.startOf(row);
+  const auto x = [&, logits = op.logitsOf<T>(start, row)](int64_t i) { return convert<W>(logits[i * op.inner]); };
+  T* grad = op.gradOf<T>(start, row);
   SoftmaxRow<W> solved{};
   if (label >= 0) {
     W max = -INFINITY;
     // Wider than the terms, so that many small ones are not lost beside a large one.
     std::conditional_t<std::is_same_v<W, double>, long double, double> others = 0;
     if (!op.givenProbabilities) {
-      for (int64_t i = 0; i < op.classes; ++i) max = std::max(max, convert<W>(x[i]));
-      for (int64_t i = 0; i < op.classes; ++i) others += i == label ? 0 : fast::exp(convert<W>(x[i]) - max);
+      for (int64_t i = 0; i < op.classes; ++i) max = std::max(max, x(i));
+      for (int64_t i = 0; i < op.classes; ++i) others += i == label ? 0 : fast::exp(x(i) - max);
     }
-    solved = op.solveRow<W>(row, label, convert<W>(x[label]), max, W(others), op.gradFactor<W>());
+    solved = op.solveRow<W>(row, label, x(label), max, W(others), op.gradFactor<W>());
     for (int64_t i = 0; grad && i < op.classes; ++i) {
-      const W share = op.givenProbabilities ? convert<W>(x[i]) : fast::exp(convert<W>(x[i]) - max);
-      grad[i] = convert<T>(i == label ? solved.label : solved.other * share);
+      const W share = op.givenProbabilities ? x(i) : fast::exp(x(i) - max);
+      grad[i * op.inner] = convert<T>(i == label ? solved.label : solved.other * share);
     }
-  } else if (grad) {
-    std::fill_n(grad, op.classes, T{});
+  } else {
+    for (int64_t i = 0; grad && i < op.classes; ++i) grad[i * op.inner] = T{};
   }
   if (!op.reduced) op.loss.as<W>()[row] = solved.loss;
-  return solved.loss;
+  return double(kSumScale<W>) * solved.loss;
 }
 
 template <class Op>
@@ -72,10 +86,10 @@ void SigmoidFocal::runOnCpu() const { computeRows(*this); }
 
 void SoftmaxFocal::runOnCpu() const { computeRows(*this); }
 
-void CountPositives::runOnCpu() const {
-  int64_t positives = 0;
-  for (int64_t i = 0; i < count; ++i) positives += isPositive(i);
-  *out.as<float>() = float(positives);
+void CountLabels::runOnCpu() const {
+  double total = 0;
+  for (int64_t row = 0; row < rows; ++row) total += weightOf(labels.at(row));
+  storeTotal(total);
 }
 
 }  // namespace warpstep

@@ -2,74 +2,13 @@
 #pragma once
 
 #include "math/fast.h"
-#include "math/fault.h"
-#include "math/operand.h"
+#include "math/loss.h"
 
 namespace warpstep {
 
-// A setting in both precisions: left to convert it, a kernel does so again and again to save a register.
-struct Setting {
-  double wide;
-  float narrow;
-
-  Setting(double value = 0) : wide(value), narrow(float(value)) {}
-  template <class W>
-  WS_INLINE W as() const {
-    if constexpr (std::is_same_v<W, float>)
-      return narrow;
-    else
-      return wide;
-  }
-};
-
-struct FocalProblem {
-  int64_t rows, classes;
-  Dense logits, labels;
-  int64_t weightCount;
-  Dense weight;  // optional
-  Setting gamma, alpha, oneMinusAlpha;
-  bool reduced;
-  Scalar normalizer;
-  Dense loss;  // one element if reduced
-  Dense grad;  // optional; may be the logits
-  Scalar gradScale;
-  Dense upstream;  // optional, shaped like the unreduced loss
-  FaultSink faults;
-
-  template <class W>
-  WS_INLINE W divisor() const {
-    const W value = normalizer.get<W>();
-    return value == 0 ? W(1) : value;
-  }
-  template <class W>
-  WS_INLINE W gradFactor() const {
-    return gradScale.get<W>() / divisor<W>();
-  }
-  template <class W>
-  WS_INLINE W upstreamAt(int64_t index) const {
-    return upstream ? Floats::load<W>(upstream.data, upstream.dtype, index) : W(1);
-  }
-  template <class W>
-  WS_INLINE W weightOf(int32_t label) const {
-    return label >= 0 && label < weightCount ? Floats::load<W>(weight.data, weight.dtype, label) : W(1);
-  }
-
-  WS_INLINE int64_t rawLabel(int64_t row) const { return Integers::load<int64_t>(labels.data, labels.dtype, row); }
-  // -1 for a row to ignore: one whose label is negative, or too large, which is also reported.
-  WS_INLINE int32_t checked(int64_t label, int64_t row, FaultKind kind) const {
-    if (uint64_t(label) < uint64_t(classes + (kind == FaultKind::SigmoidLabel))) return int32_t(label);
-    if (label >= 0) faults.raise(kind, row, label, classes);
-    return -1;
-  }
-
-  WS_INLINE void storeTotal(double total) const {
-    WideFloats::store(loss.data, loss.dtype, 0, total / divisor<double>());
-  }
-};
-
-template <class W>
-struct SigmoidTerm {
-  W loss, slope;
+struct FocalSettings {
+  // `alpha` weighs the label's class, and `negativeAlpha` sigmoid's others.
+  Setting gamma, alpha, negativeAlpha;
 };
 
 // One element before weighting. u is the logit, negated in the label's column, so that p = σ(u) is the probability of
@@ -78,7 +17,7 @@ struct SigmoidTerm {
 //   dloss/du = γ p^γ (1 - p) softplus(u) + p^γ p
 // log(1 + exp(-|u|)) gives both softplus(u) and log p. 1 - p cancels only where it is added to a p near 1.
 template <bool Squared, class W>
-WS_INLINE SigmoidTerm<W> sigmoidFocalTerm(W u, W gamma) {
+WS_INLINE LossTerm<W> sigmoidFocalTerm(W u, W gamma) {
   const W e = fast::exp(-fabs(u));
   const W tail = fast::log1pUnit(e);
   const W entropy = fmax(u, W(0)) + tail, logWrong = fmin(u, W(0)) - tail;
@@ -88,6 +27,25 @@ WS_INLINE SigmoidTerm<W> sigmoidFocalTerm(W u, W gamma) {
       Squared ? wrong * wrong : fast::exp(gamma * (logWrong < -fast::kLargest<W> ? -fast::kLargest<W> : logWrong));
   const W pull = fast::saturate(entropy - wrong * entropy);  // under 0.4
   return {focus * entropy, focus * (wrong + (Squared ? W(2) : gamma) * pull)};
+}
+
+// One element against a target t in [0, 1], which is torchvision's loss. With p = σ(x), the chance of being wrong is
+// m = t (1 - p) + (1 - t) p and the cross entropy is h = t softplus(-x) + (1 - t) softplus(x):
+//   loss = (α t + (1 - α) (1 - t)) m^γ h
+//   dm/dx = (1 - 2t) p (1 - p)
+//   dh/dx = (1 - t) p - t (1 - p)
+template <class W>
+WS_INLINE LossTerm<W> softSigmoidFocalTerm(W x, W t, const FocalSettings& settings) {
+  constexpr W kSmallestNormal = sizeof(W) == sizeof(float) ? W(FLT_MIN) : W(DBL_MIN);
+  const W gamma = settings.gamma.as<W>(), e = fast::exp(-fabs(x)), larger = fast::reciprocal(1 + e),
+          smaller = e * larger;
+  const W p = x > 0 ? larger : smaller, notP = x > 0 ? smaller : larger, wrong = t * notP + (1 - t) * p;
+  // The share of the target that the logit's sign is against. Where it is 0, an infinite logit must not give 0 × ∞.
+  const W against = x > 0 ? 1 - t : t, entropy = (against == 0 ? W(0) : against * fabs(x)) + fast::log1pUnit(e);
+  const W balance = settings.alpha.as<W>() * t + settings.negativeAlpha.as<W>() * (1 - t);
+  const W focus = balance * (gamma == 2 ? wrong * wrong : gamma == 0 ? W(1) : fast::pow(wrong, gamma));
+  const W pull = p * notP * fast::reciprocal(fmax(wrong, kSmallestNormal)) * fmin(entropy, fast::kLargest<W>);
+  return {focus * entropy, focus * ((1 - t) * p - t * notP + gamma * (1 - 2 * t) * pull)};
 }
 
 // What a row's elements need: the gradient is `other` × exp(x - max) off the label, and `label` on it.

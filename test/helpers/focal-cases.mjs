@@ -25,7 +25,7 @@ export const PLACEMENTS = [
 ];
 
 /** The largest argument that an exponential sees. */
-function exponentRange(kind, logits, { input }) {
+export function exponentRange(kind, logits, { input }) {
   let [lowest, highest] = [Infinity, -Infinity];
   for (const given of logits) {
     const value = input === 'probabilities' ? Math.log(given) : given;

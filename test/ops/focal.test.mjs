@@ -150,7 +150,7 @@ for (const [kind, { loss: lossOf, withGrad, reference }] of Object.entries(LOSSE
         const logits = ws.full([3, classes], 0.5, { device });
         const weight = ws.full([classes], 1, { device });
         const { grad } = withGrad(logits, labelsOn(device, [0, wrong, 1]), { weight });
-        const message = new RegExp(`^${kind}FocalLoss: .*got ${wrong} in row 1$`);
+        const message = new RegExp(`^${kind}FocalLossWithGrad: .*got ${wrong} in row 1$`);
         await assertRejects(t, grad.read(), 'ERR_INVALID_LABEL', message);
         const ignored = withGrad(logits, labelsOn(device, [0, -1, 1]), { weight }).grad;
         assertClose(t, await grad.read(), await ignored.read());

@@ -116,6 +116,23 @@ deviceTest(
   },
 );
 
+deviceTest('subsequences draw apart from one state dict, and keep their masks going backward', async (t, device) => {
+  const x = ws.parameter(ws.full([64], 1, { device }));
+  const drawn = [];
+  for (const subsequence of [0, 1, 2, 1]) {
+    const generator = new ws.RandomGenerator(0, { device, subsequence });
+    generator.loadStateDict(new ws.RandomGenerator(3, { device }).stateDict());
+    const { y } = ws.gradients([x], () => {
+      const y = ws.dropout(x.value, { p: 0.5, generator });
+      return { y, loss: ws.smoothL1Loss(y, ws.full([64], -1, { device }), { reduction: 'sum' }) };
+    });
+    assertSame(t, await x.grad.read(), await y.read());
+    drawn.push([await y.read(), await ws.rand([4], { generator }).read()].map(String));
+  }
+  for (const kind of [0, 1]) t.is(new Set(drawn.map((values) => values[kind])).size, 3);
+  t.deepEqual(drawn[1], drawn[3]);
+});
+
 deviceTest('the tape keeps no mask', async (t, device) => {
   const x = ws.parameter(ws.zeros([1 << 16], { device }));
   const generator = new ws.RandomGenerator(1, { device });

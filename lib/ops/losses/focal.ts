@@ -1,22 +1,28 @@
-import type { FocalArguments } from '../../../binding/losses.js';
 import { native } from '../../runtime/addon.js';
 import {
   expectChoice,
   expectNumber,
   expectOptions,
   FRACTION,
-  integersIn,
   NON_NEGATIVE,
+  type Range,
 } from '../../runtime/arguments.js';
-import { unexpected } from '../../runtime/errors.js';
-import { FLOATS, INTEGERS, wideOf } from '../../tensor/dtype.js';
-import { type Scalar, Tensor } from '../../tensor/tensor.js';
-import { optionalSlot, scalarSlot, slot } from '../../tensor/view.js';
+import { INTEGERS } from '../../tensor/dtype.js';
+import { contiguousStrides } from '../../tensor/shape.js';
+import { Tensor } from '../../tensor/tensor.js';
+import { optionalSlot, restride, slot } from '../../tensor/view.js';
 import { defineOp, launch } from '../gateway.js';
 import type { Operands } from '../operands.js';
 import {
-  expectNormalizer,
-  expectReduction,
+  CLASSES,
+  Classification,
+  CLASSIFICATION_OPTIONS,
+  type ClassificationOptions,
+  countLabels,
+  expectIgnoreIndex,
+} from './classification.js';
+import {
+  GRAD_OPTIONS,
   type GradOptions,
   launchLoss,
   launchWithGrad,
@@ -24,124 +30,136 @@ import {
   type LossWithGrad,
   type Pass,
 } from './loss.js';
+import { prepareOutputs } from './outputs.js';
+import { pairPass } from './pair.js';
+import { softmaxLoss } from './softmax.js';
 
-export interface FocalOptions {
-  /** How strongly easy examples are discounted: 2. */
+/** The mean is over rows, ignored ones included, unless a `normalizer` is given. */
+export interface FocalOptions extends ClassificationOptions {
+  /**
+   * How strongly easy examples are discounted.
+   * @defaultValue 2
+   */
   gamma?: number;
-  /** The weight of the label's class: 0.25. */
-  alpha?: number;
-  /** 'mean' */
-  reduction?: 'none' | 'sum' | 'mean';
-  /** Per class, picked by the row's label. */
-  weight?: Tensor;
-  /** What 'mean' divides by: the number of rows (not elements) unless given; 0 counts as 1. Refused with other reductions. */
-  normalizer?: Scalar;
+  /**
+   * The weight of the label's class; sigmoid gives the others 1 − alpha. With null, every class weighs 1.
+   * @defaultValue 0.25
+   */
+  alpha?: number | null;
 }
 
 export interface SoftmaxFocalOptions extends FocalOptions {
-  /** 'logits'. With 'probabilities' the softmax is given; the gradient is still the logits'. */
+  /**
+   * With 'probabilities' the softmax is given; the gradient is still the logits'.
+   * @defaultValue 'logits'
+   */
   input?: 'logits' | 'probabilities';
 }
 
-const CLASSES = integersIn(1, 2 ** 30);
 const INPUTS = ['logits', 'probabilities'] as const;
-
-const SIGMOID_OPTIONS = ['gamma', 'alpha', 'reduction', 'weight', 'normalizer'];
+const SIGMOID_OPTIONS = ['gamma', 'alpha', ...CLASSIFICATION_OPTIONS];
 const SOFTMAX_OPTIONS = [...SIGMOID_OPTIONS, 'input'];
-const [SIGMOID_GRAD_OPTIONS, SOFTMAX_GRAD_OPTIONS] = [SIGMOID_OPTIONS, SOFTMAX_OPTIONS].map((known) => [
-  ...known,
-  'gradOutput',
-  'out',
-]);
+const SIGMOID_GRAD_OPTIONS = [...SIGMOID_OPTIONS, ...GRAD_OPTIONS];
+const SOFTMAX_GRAD_OPTIONS = [...SOFTMAX_OPTIONS, ...GRAD_OPTIONS];
 
-function focalLoss(
-  operands: Operands,
-  sigmoid: boolean,
-  logits: Tensor,
-  labels: Tensor,
-  chosen: SoftmaxFocalOptions,
-): Loss {
-  const { op } = operands;
-  const scores = operands.tensor('logits', logits, FLOATS);
-  operands.atLeastDims('logits', scores, 1, '[..., classes]');
-  const classes = expectNumber(op, 'the last dim of logits', scores.shape.at(-1), CLASSES);
-  const targets = operands.tensor('labels', labels, INTEGERS, scores.shape.slice(0, -1));
-  const gamma = expectNumber(op, 'gamma', chosen.gamma, NON_NEGATIVE, 2);
-  const alpha = expectNumber(op, 'alpha', chosen.alpha, sigmoid ? FRACTION : NON_NEGATIVE, 0.25);
-  const reduction = expectReduction(op, chosen.reduction);
-  const givenProbabilities = expectChoice(op, 'input', chosen.input, INPUTS, 'logits') === 'probabilities';
-  const weight = operands.optional('weight', chosen.weight, FLOATS);
-  if (weight && (weight.shape.length !== 1 || (weight.size !== classes && !(sigmoid && weight.size === classes + 1))))
-    throw unexpected(
-      op,
-      'the shape of weight',
-      sigmoid ? `[${classes}] or [${classes + 1}]` : `[${classes}]`,
-      weight.shape,
-    );
-  const normalizer = expectNormalizer(operands, chosen.normalizer, reduction, targets.size);
-  const unreducedShape = sigmoid ? scores.shape : targets.shape;
+const expectGamma = (op: string, gamma: unknown) => expectNumber(op, 'gamma', gamma, NON_NEGATIVE, 2);
+const expectAlpha = (op: string, alpha: unknown, range: Range) =>
+  alpha === null ? undefined : expectNumber(op, 'alpha', alpha, range, 0.25);
 
-  const pass: Pass = (call, reduced, request) => {
-    const [x, y, weights, upstreams] = [
-      call.input(scores),
-      call.input(targets),
-      call.input(weight),
-      call.input(request?.upstream),
-    ];
-    const [divisor, scale] = [call.input(normalizer), call.input(request?.scale ?? 1)];
-    const loss = call.allocate(reduced ? [] : unreducedShape, wideOf(scores.dtype));
-    const grad = request && (call.output(request.out, { inPlaceOf: x }) ?? call.allocate(scores.shape, scores.dtype));
-    const problem: FocalArguments = [
+function labelledSigmoidPass(problem: Classification, gamma: number, alpha: number | undefined): Pass {
+  const layout = problem.outputLayout(true);
+  return (call, reduced, request) => {
+    const x = call.input(problem.logits, problem.strides);
+    const labels = call.input(problem.labels, problem.rowStrides);
+    const weight = call.input(problem.weight);
+    const results = prepareOutputs(call, layout, x, problem.normalizer ?? problem.rows, reduced, request);
+    native.sigmoidFocalLoss(
       call.stream,
-      y.size,
-      classes,
+      problem.caller,
+      problem.rows,
+      problem.classes,
+      problem.inner,
       slot(x),
-      slot(y),
+      slot(labels),
+      problem.ignoreIndex,
       weight?.size ?? 0,
-      optionalSlot(weights),
+      optionalSlot(weight),
       gamma,
       alpha,
-      reduced,
-      scalarSlot(divisor),
-      slot(loss),
-      optionalSlot(grad),
-      scalarSlot(scale),
-      optionalSlot(upstreams),
-    ];
-    if (sigmoid) native.sigmoidFocalLoss(...problem);
-    else native.softmaxFocalLoss(...problem, givenProbabilities);
-    return { loss, grad };
+      ...results.outputs,
+    );
+    return results;
   };
+}
+
+function softSigmoidPass(problem: Classification, gamma: number, alpha: number | undefined): Pass {
+  const { logits, weight } = problem;
+  const pair = {
+    x: logits,
+    target: problem.labels,
+    weight:
+      weight &&
+      restride(
+        weight,
+        logits.shape,
+        logits.shape.map((_, dim) => (dim === problem.dim ? weight.strides[0] : 0)),
+      ),
+    normalizer: problem.normalizer ?? problem.rows,
+    strides: problem.strides ?? contiguousStrides(logits.shape),
+    lossDType: problem.outputLayout(true).lossDType,
+  };
+  return pairPass(pair, (checked) => {
+    native.softSigmoidFocalLoss(...checked, gamma, alpha);
+  });
+}
+
+function checkSigmoid(operands: Operands, logits: Tensor, labels: Tensor, chosen: FocalOptions): Loss {
+  const { op } = operands;
+  const problem = new Classification(operands, logits, labels, chosen, true);
+  const passFor = problem.soft ? softSigmoidPass : labelledSigmoidPass;
+  const pass = passFor(problem, expectGamma(op, chosen.gamma), expectAlpha(op, chosen.alpha, FRACTION));
   return {
-    x: scores,
+    x: problem.logits,
     pass,
-    reduced: reduction !== 'none',
-    unreducedShape,
-    reads: { logits: scores, labels: targets, weight, normalizer },
+    reduced: problem.reduced,
+    unreducedShape: problem.logits.shape,
+    reads: problem.reads,
   };
+}
+
+function checkSoftmax(operands: Operands, logits: Tensor, labels: Tensor, chosen: SoftmaxFocalOptions): Loss {
+  const { op } = operands;
+  return softmaxLoss(new Classification(operands, logits, labels, chosen, false), {
+    gamma: expectGamma(op, chosen.gamma),
+    alpha: expectAlpha(op, chosen.alpha, NON_NEGATIVE),
+    givenProbabilities: expectChoice(op, 'input', chosen.input, INPUTS, 'logits') === 'probabilities',
+    smoothing: 0,
+    meanOverCounted: false,
+  });
 }
 
 /**
  * RetinaNet's loss. `logits` is [..., classes] and `labels` [...] of any integer dtype. The label `classes` means
- * background, and a negative one ignores its row. Unreduced, the loss has the logits' shape.
+ * background, and a negative one ignores its row. Floats or bools of the logits' shape are soft or multi-label targets.
+ * Unreduced, the loss has the logits' shape.
  */
 export const sigmoidFocalLoss = defineOp(
   'sigmoidFocalLoss',
   (operands, logits: Tensor, labels: Tensor, options?: FocalOptions): Tensor => {
     const chosen = expectOptions(operands.op, options, SIGMOID_OPTIONS);
-    return launchLoss(operands, focalLoss(operands, true, logits, labels, chosen));
+    return launchLoss(operands, checkSigmoid(operands, logits, labels, chosen));
   },
 );
 
 /**
  * Focal cross entropy. `logits` is [..., classes] and `labels` [...] of any integer dtype. A negative label ignores its
- * row. Unreduced, the loss has the labels' shape.
+ * row. Floats of the logits' shape are soft targets. Unreduced, the loss has one value for each row.
  */
 export const softmaxFocalLoss = defineOp(
   'softmaxFocalLoss',
   (operands, logits: Tensor, labels: Tensor, options?: SoftmaxFocalOptions): Tensor => {
     const chosen = expectOptions(operands.op, options, SOFTMAX_OPTIONS);
-    return launchLoss(operands, focalLoss(operands, false, logits, labels, chosen));
+    return launchLoss(operands, checkSoftmax(operands, logits, labels, chosen));
   },
 );
 
@@ -150,7 +168,7 @@ export const sigmoidFocalLossWithGrad = defineOp(
   'sigmoidFocalLossWithGrad',
   (operands, logits: Tensor, labels: Tensor, options?: FocalOptions & GradOptions): LossWithGrad => {
     const chosen = expectOptions(operands.op, options, SIGMOID_GRAD_OPTIONS);
-    return launchWithGrad(operands, focalLoss(operands, true, logits, labels, chosen), chosen);
+    return launchWithGrad(operands, checkSigmoid(operands, logits, labels, chosen), chosen);
   },
 );
 
@@ -159,18 +177,20 @@ export const softmaxFocalLossWithGrad = defineOp(
   'softmaxFocalLossWithGrad',
   (operands, logits: Tensor, labels: Tensor, options?: SoftmaxFocalOptions & GradOptions): LossWithGrad => {
     const chosen = expectOptions(operands.op, options, SOFTMAX_GRAD_OPTIONS);
-    return launchWithGrad(operands, focalLoss(operands, false, logits, labels, chosen), chosen);
+    return launchWithGrad(operands, checkSoftmax(operands, logits, labels, chosen), chosen);
   },
 );
 
 /** How many labels lie in [0, classes), as a float32 scalar: RetinaNet's normalizer. */
-export const countPositives = defineOp('countPositives', (operands, labels: Tensor, classes: number): Tensor => {
-  const targets = operands.tensor('labels', labels, INTEGERS);
-  expectNumber(operands.op, 'classes', classes, CLASSES);
-  return launch(operands, (call) => {
-    const values = call.input(targets);
-    const count = call.allocate([], 'float32');
-    native.countPositives(call.stream, values.size, classes, slot(values), slot(count));
-    return Tensor.sharing(count);
-  });
-});
+export const countPositives = defineOp(
+  'countPositives',
+  (operands, labels: Tensor, classes: number, options?: Pick<FocalOptions, 'ignoreIndex'>): Tensor => {
+    const { op } = operands;
+    const values = operands.tensor('labels', labels, INTEGERS);
+    expectNumber(op, 'classes', classes, CLASSES);
+    const ignoreIndex = expectIgnoreIndex(op, expectOptions(op, options, ['ignoreIndex']).ignoreIndex);
+    return launch(operands, (call) =>
+      Tensor.sharing(countLabels(call, call.input(values), { classes, ignoreIndex }, 'float32')),
+    );
+  },
+);

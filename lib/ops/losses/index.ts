@@ -1,3 +1,4 @@
+export { crossEntropy, type CrossEntropyOptions, crossEntropyWithGrad } from './cross-entropy.js';
 export {
   countPositives,
   type FocalOptions,
@@ -7,4 +8,6 @@ export {
   type SoftmaxFocalOptions,
   softmaxFocalLossWithGrad,
 } from './focal.js';
-export type { GradOptions, LossWithGrad, Reduction } from './loss.js';
+export type { GradOptions, LossWithGrad } from './loss.js';
+export type { Reduction } from './outputs.js';
+export { smoothL1Loss, type SmoothL1Options } from './smooth-l1.js';

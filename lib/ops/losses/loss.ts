@@ -1,8 +1,7 @@
-// What all losses share: their reductions, their `WithGrad` form, and their gradient on the tape.
+// What all losses share: their `WithGrad` form, and their gradient on the tape.
 import type { PendingGradient } from '../../autograd/gradient.js';
 import { Tape } from '../../autograd/tape.js';
-import { expectChoice, FINITE, NON_NEGATIVE } from '../../runtime/arguments.js';
-import { invalid } from '../../runtime/errors.js';
+import { FINITE } from '../../runtime/arguments.js';
 import { Resources } from '../../runtime/owned.js';
 import { FLOATS } from '../../tensor/dtype.js';
 import type { Shape } from '../../tensor/shape.js';
@@ -11,8 +10,6 @@ import type { View } from '../../tensor/view.js';
 import { launch } from '../gateway.js';
 import { type Launch, resultOf } from '../launch.js';
 import type { Operands } from '../operands.js';
-
-export type Reduction = 'mean' | 'sum' | 'none';
 
 export interface GradOptions {
   /**
@@ -34,10 +31,17 @@ export interface GradRequest {
   /** A factor for each element of the unreduced loss. */
   upstream?: View;
   out?: View;
+  /** Says that the kernel can write over the prediction as it lies, which is `out`. */
+  gradInPlace?: boolean;
+}
+
+export interface Results {
+  loss: View;
+  grad: View | undefined;
 }
 
 /** Queues one pass over the data, which gives the loss and, on request, a gradient. */
-export type Pass = (call: Launch, reduced: boolean, request?: GradRequest) => { loss: View; grad?: View };
+export type Pass = (call: Launch, reduced: boolean, request?: GradRequest) => Results;
 
 /** A loss whose arguments have been checked. */
 export interface Loss {
@@ -52,23 +56,7 @@ export interface Loss {
   target?: { view: View; pass: Pass };
 }
 
-const REDUCTIONS = ['none', 'sum', 'mean'] as const;
-
-export function expectReduction(op: string, reduction: unknown): Reduction {
-  return expectChoice(op, 'reduction', reduction, REDUCTIONS, 'mean');
-}
-
-/** What the sum is divided by. `count` is the mean's own divisor. */
-export function expectNormalizer(
-  operands: Operands,
-  normalizer: unknown,
-  reduction: Reduction,
-  count: number,
-): number | View {
-  if (normalizer !== undefined && reduction !== 'mean')
-    throw invalid(operands.op, `expected reduction to be 'mean' when a normalizer is given, got '${reduction}'`);
-  return operands.scalar('normalizer', normalizer, NON_NEGATIVE, reduction === 'mean' ? count : 1);
-}
+export const GRAD_OPTIONS = ['gradOutput', 'out'];
 
 /** The loss and the gradient of its prediction, from one pass. */
 export function launchWithGrad(operands: Operands, loss: Loss, { gradOutput, out }: GradOptions): LossWithGrad {

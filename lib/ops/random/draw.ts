@@ -24,11 +24,7 @@ const DISTRIBUTIONS = codesOf('Distribution', ['uniform', 'normal', 'seededNorma
 const UNIFORM_OPTIONS = [...TENSOR_OPTIONS, 'seed', 'generator'];
 const NORMAL_OPTIONS = [...UNIFORM_OPTIONS, 'std'];
 
-function seedOf(op: string, { seed, generator }: RandomOptions): bigint {
-  if (generator !== undefined) {
-    if (seed !== undefined) throw invalid(op, 'expected a seed or a generator, got both');
-    return 0n;
-  }
+function seedOf(op: string, seed: unknown): bigint {
   if (seed !== undefined) return BigInt.asUintN(64, BigInt(expectNumber(op, 'seed', seed, INTEGER)));
   refuseInCapture(`${op} without a seed`, `${WOULD_FREEZE}; pass a generator`);
   return randomBytes(8).readBigUInt64LE();
@@ -36,8 +32,10 @@ function seedOf(op: string, { seed, generator }: RandomOptions): bigint {
 
 function draw(op: string, distribution: number, shape: Shape, chosen: RandomOptions, std: number): Tensor {
   expectChoice(op, 'dtype', chosen.dtype, FLOATS, 'float32');
-  const seed = seedOf(op, chosen);
-  const state = chosen.generator === undefined ? undefined : RandomGenerator.stateToAdvance(op, chosen.generator);
+  if (chosen.seed !== undefined && chosen.generator !== undefined)
+    throw invalid(op, 'expected a seed or a generator, got both');
+  const source = chosen.generator === undefined ? undefined : RandomGenerator.sourceOf(op, chosen.generator);
+  const [state, seed] = source ? [source.state, source.subsequence] : [undefined, seedOf(op, chosen.seed)];
   return createTensor(op, expectShape(op, 'shape', shape), chosen, 'float32', state?.storage.place, (view) => {
     const { place } = view.storage;
     if (state && state.storage.place !== place)

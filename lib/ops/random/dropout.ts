@@ -26,7 +26,7 @@ export const dropout = defineOp('dropout', (operands, x: Tensor, options: Dropou
   const input = operands.tensor('x', x, FLOATS);
   const chosen = expectOptions(op, options, OPTIONS);
   const p = expectNumber(op, 'p', chosen.p, FRACTION);
-  const state = RandomGenerator.stateToAdvance(op, chosen.generator);
+  const { state, subsequence } = RandomGenerator.sourceOf(op, chosen.generator);
   if (state.storage.place !== operands.place)
     throw unexpected(op, 'the device of generator', operands.place.name, state.storage.place.name);
 
@@ -35,7 +35,19 @@ export const dropout = defineOp('dropout', (operands, x: Tensor, options: Dropou
   const applyMask = (call: Launch, values: View, from: View, used?: View) => {
     const source = call.input(values, strides);
     const out = call.allocate(input.shape, input.dtype, strides);
-    native.dropout(call.stream, slot(from), from === state, out.size, slot(source), slot(out), p, optionalSlot(used));
+    // The state that was used has the subsequence mixed in already.
+    const isNewDraw = from === state;
+    native.dropout(
+      call.stream,
+      slot(from),
+      isNewDraw ? subsequence : 0n,
+      isNewDraw,
+      out.size,
+      slot(source),
+      slot(out),
+      p,
+      optionalSlot(used),
+    );
     return Tensor.sharing(out);
   };
 

@@ -8,8 +8,25 @@ import { copy, expectWritable, fill } from '../../tensor/copy.js';
 import { allocateView, segment, type View } from '../../tensor/view.js';
 import { launch } from '../gateway.js';
 
+export interface GeneratorOptions {
+  /** Where it lives, and so where it can draw. */
+  device?: Device;
+  /**
+   * Generators of one seed and different subsequences draw unrelated numbers. It is no part of the state dict, so ranks
+   * that each pass their rank can all resume from one file.
+   * @defaultValue 0
+   */
+  subsequence?: number;
+}
+
+/** What an op draws from. */
+export interface Source {
+  state: View;
+  subsequence: bigint;
+}
+
 /** The int64 fields of the addon's DrawKey. */
-export const STATE_KEYS = ['seed', 'position'];
+const STATE_KEYS = ['seed', 'position'];
 
 /**
  * A seed and a position, from which `rand`, `randn` and `dropout` draw. Both live on the device, so each replay of a
@@ -18,13 +35,16 @@ export const STATE_KEYS = ['seed', 'position'];
 export class RandomGenerator implements Disposable {
   #state: View | undefined;
   readonly #place: Place;
+  readonly #subsequence: bigint;
 
-  constructor(seed: number, options?: { device?: Device });
-  constructor(...args: [seed: number, options?: { device?: Device }]) {
+  constructor(seed: number, options?: GeneratorOptions);
+  constructor(...args: [seed: number, options?: GeneratorOptions]) {
     const op = 'RandomGenerator';
     expectAtMost(op, 2, args);
     const seed = expectNumber(op, 'seed', args[0], INTEGER);
-    this.#place = placeOf(op, expectOptions(op, args[1], ['device']).device);
+    const chosen = expectOptions(op, args[1], ['device', 'subsequence']);
+    this.#subsequence = BigInt.asUintN(64, BigInt(expectNumber(op, 'subsequence', chosen.subsequence, INTEGER, 0)));
+    this.#place = placeOf(op, chosen.device);
     // Captured, the fills would put it back to its start on every replay.
     outsideCapture(() => {
       const state = (this.#state = allocateView(op, this.#place, [STATE_KEYS.length], 'int64'));
@@ -33,13 +53,13 @@ export class RandomGenerator implements Disposable {
     });
   }
 
-  /** @internal The state of a generator that `op` is about to draw from. */
-  static stateToAdvance(op: string, generator: unknown): View {
+  /** @internal For a draw by `op`, which will move the generator on. */
+  static sourceOf(op: string, generator: unknown): Source {
     if (typeof generator !== 'object' || generator === null || !(#state in generator))
       throw unexpected(op, 'generator', 'a RandomGenerator', generator);
     if (!generator.#state) throw disposed(op, 'generator');
     expectWritable(op, 'generator', generator.#state);
-    return generator.#state;
+    return { state: generator.#state, subsequence: generator.#subsequence };
   }
 
   #fields(op: string): [string, View][] {
@@ -85,6 +105,6 @@ export class RandomGenerator implements Disposable {
 }
 
 strictClass(RandomGenerator, {
-  internal: ['stateToAdvance'],
+  internal: ['sourceOf'],
   sealed: Object.fromEntries(STATE_KEYS.map((key) => [key, 'use loadStateDict'])),
 });

@@ -1,3 +1,3 @@
 export { rand, randn, type RandomOptions } from './draw.js';
 export { dropout, type DropoutOptions } from './dropout.js';
-export { RandomGenerator } from './generator.js';
+export { type GeneratorOptions, RandomGenerator } from './generator.js';

@@ -26,7 +26,7 @@ WS_EXPORT(fillRandom) {
 
 WS_EXPORT(dropout) {
   call.stream();
-  const RandomSource source{optionalKey(call), 0, call.flag()};
+  const RandomSource source{optionalKey(call), call.address(), call.flag()};
   require(source.state, "expected a generator's state");
   const int64_t count = call.count();
   const Dense x = call.dense(count, Floats::kMask), out = call.dense(count, only(x.dtype));

@@ -10,11 +10,14 @@ namespace warpstep {
 struct RandomSource {
   // Null for position 0 of `seed`.
   DrawKey* state;
+  // With a state, this is the subsequence.
   uint64_t seed;
   // Whether the state then moves on. Dropout's backward pass repeats an earlier draw, and does not.
   bool advances;
 
-  WS_INLINE DrawKey key() const { return state ? *state : DrawKey{seed, 0}; }
+  WS_INLINE DrawKey key() const {
+    return state ? DrawKey{state->seed ^ scramble(seed), state->position} : DrawKey{seed, 0};
+  }
   // Once the whole draw is made.
   WS_INLINE void advance() const {
     if (advances) ++state->position;

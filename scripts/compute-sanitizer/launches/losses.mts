@@ -25,4 +25,41 @@ function focal(dtype: ws.DType): void {
   }
 }
 
-for (const dtype of FLOATS) focal(dtype);
+function planesAndTargets(dtype: ws.DType): void {
+  for (const [classes, pixels] of [
+    [3, 36],
+    [3, 37],
+    [40, 36],
+    [150, 5],
+    [1025, 2],
+  ]) {
+    const [logits, labels] = [make([2, classes, pixels], dtype), make([2, pixels], 'int64')];
+    for (const reduction of ['mean', 'none'] as const) {
+      ws.sigmoidFocalLossWithGrad(logits, labels, { dim: 1, reduction });
+      ws.softmaxFocalLossWithGrad(logits, labels, { dim: 1, reduction });
+    }
+    ws.crossEntropyWithGrad(logits, logits, { dim: 1 });
+  }
+  for (const classes of [5, 600, 1101]) {
+    const [padded, labels] = [make([3, classes + 8], dtype).slice(1, 8), make([3], 'int32')];
+    ws.crossEntropyWithGrad(padded, labels, { labelSmoothing: 0.1, weight: make([classes], dtype) });
+    ws.crossEntropyWithGrad(padded, labels);
+    ws.crossEntropyWithGrad(padded, labels, { out: padded });
+    ws.sigmoidFocalLossWithGrad(padded, labels, { normalizer: make([3], 'float32') });
+    ws.sigmoidFocalLoss(make([3, classes], dtype).fill(Infinity), labels);
+  }
+}
+
+function pairs(dtype: ws.DType): void {
+  for (const offset of [0, 1]) {
+    const x = make([301, 7], dtype, offset);
+    ws.sigmoidFocalLossWithGrad(x, x, { reduction: 'none', gradOutput: x, weight: make([7], dtype) });
+    ws.smoothL1Loss(x, make([301, 7], 'float32'), { weight: make([301, 1], 'bool') });
+  }
+}
+
+for (const dtype of FLOATS) {
+  focal(dtype);
+  planesAndTargets(dtype);
+  pairs(dtype);
+}

@@ -1,21 +1,22 @@
-// Rows that a warp can hold in registers.
+// The softmax focal loss on rows that a warp can hold in registers. In row_tiles.cuh's frame, a group of 1 to 32 lanes
+// takes a row, and finds its maximum and its sum by shuffles.
 #include <numeric>
 
-#include "cuda/focal/row_tiles.cuh"
+#include "cuda/losses/row_tiles.cuh"
+#include "cuda/losses/team.cuh"
 
 namespace warpstep::cuda {
 namespace {
 
 constexpr int kLongestRunOfOneLane = 7;
 
-// A lane holds up to Units units of N elements. Single elements are a run, whose odd length keeps the lanes on
-// different banks; packs are dealt out in turn.
+// A lane holds up to Units units of N elements. With N = 1 it takes a run of neighbouring elements, whose odd length
+// keeps the lanes on different banks of shared memory. Otherwise a unit is a pack, and the lanes take packs in turn.
 template <class T, int Units, int N>
 struct SoftmaxSolver {
   using Op = SoftmaxFocal;
   using Element = T;
   using W = Wide<T>;
-  static constexpr FaultKind kFault = FaultKind::SoftmaxLabel;
   static constexpr int kHeld = Units * N, kBlocksAtOnce = sizeof(T) == 8 ? 2 : kHeld > 19 ? 7 : kHeld > 7 ? 8 : 10;
   static constexpr bool kOneLane = N == 1 && Units <= kLongestRunOfOneLane, kLightArithmetic = sizeof(T) == 4;
 
@@ -26,7 +27,8 @@ struct SoftmaxSolver {
     const auto syncGroup = [] {
       if (!kOneLane) __syncwarp();
     };
-    // Hiding the label's logit keeps a test for it out of the loops. An ignored row becomes a certain one.
+    // The label's logit is taken out and -∞ left in its place, which keeps a test for it out of the loops. An ignored
+    // row reads no logits, so its label has probability 1, and its loss is 0.
     const W labelValue = counts ? convert<W>(row.x[row.label]) : W(1);
     syncGroup();
     if (counts && leads) row.x[row.label] = convert<T>(-INFINITY);
@@ -72,11 +74,11 @@ struct SoftmaxSolver {
     syncGroup();
     if (counts && leads) row.x[row.label] = convert<T>(solved.label);
     if (!Plain && !op.reduced && row.exists && leads) op.loss.as<W>()[row.index] = solved.loss;
-    return leads ? solved.loss : W(0);
+    return kSumScale<W> * (leads ? solved.loss : W(0));
   }
 };
 
-// With the fewest units that hold the row.
+// Launches the solver with the fewest Units that hold the row, if any does.
 template <class T, int N, int... Units>
 bool launchSmallest(Stream& stream, const SoftmaxFocal& op, int groupShift) {
   const auto tryWith = [&](auto solver) {
@@ -85,10 +87,6 @@ bool launchSmallest(Stream& stream, const SoftmaxFocal& op, int groupShift) {
     return true;
   };
   return (tryWith(SoftmaxSolver<T, Units, N>{}) || ...);
-}
-
-int shiftToSplit(int64_t units, int mostPerLane) {
-  return __builtin_ctz(powerOfTwoAtLeast(divideUp(units, mostPerLane), 1, kWarp));
 }
 
 template <class T>

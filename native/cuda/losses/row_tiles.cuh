@@ -3,9 +3,9 @@
 // gradient.
 #pragma once
 
-#include "cuda/focal/short_rows.h"
 #include "cuda/kernel/staging.cuh"
 #include "cuda/kernel/total.cuh"
+#include "cuda/losses/kernels.h"
 
 namespace warpstep::cuda {
 
@@ -25,13 +25,14 @@ struct StagedRow {
   int64_t index;
   int32_t label;  // -1 for a row that is ignored or does not exist
   bool exists;
+  // This lane's number among the `lanes` that share the row.
   int member, lanes;
 };
 
 template <class T>
 WS_DEVICE void storeTile(T* to, const T* tile, int size, int lane) {
   constexpr int N = kPackLength<T>;
-  // The few elements around the aligned packs go a lane each.
+  // Lanes store the aligned packs in turn, and one each of the few elements before and after them.
   const int head = min(size, (N - Window<N, int>(to, size).lead) & (N - 1)), end = head + ((size - head) & ~(N - 1));
   const int single = lane < head ? lane : end + lane - head;
   if (single < size) to[single] = tile[single];
@@ -43,8 +44,14 @@ WS_DEVICE void storeTile(T* to, const T* tile, int size, int lane) {
   });
 }
 
-// A Solver has Op, Element, kFault, kBlocksAtOnce, kOneLane, kLightArithmetic, and solve<Plain>(op, row, gradFactor),
-// which the whole warp calls and which returns this lane's part of the loss.
+// A Solver has:
+//   Op, Element        the op, and the type of its logits
+//   kBlocksAtOnce      how many blocks a multiprocessor should hold, which bounds the registers
+//   kOneLane           whether a row always has one lane to itself
+//   kLightArithmetic   whether few blocks are enough to hide its arithmetic
+//   solve<Plain>(op, row, gradFactor)
+//                      turns the row into its gradient, and returns this lane's part of the loss times kSumScale. The
+//                      whole warp calls it.
 template <class Solver>
 __global__ void __launch_bounds__(kTileWarps* kWarp, blocksAtOnce(Solver::kBlocksAtOnce, kTileWarps* kWarp))
     solveRowTiles(typename Solver::Op op, RowTiling tiling, GridTotal total) {
@@ -64,7 +71,7 @@ __global__ void __launch_bounds__(kTileWarps* kWarp, blocksAtOnce(Solver::kBlock
     T* x = reinterpret_cast<T*>(
         startStaging(staged, op.logits.template as<T>() + firstRow * classes, rows * classes * sizeof(T), lane, kWarp));
     const char* labels =
-        startStaging(staged + tiling.logitPacks, op.labels.template as<char>() + firstRow * tiling.labelBytes,
+        startStaging(staged + tiling.logitPacks, op.labels.values.template as<char>() + firstRow * tiling.labelBytes,
                      rows * tiling.labelBytes, lane, kWarp);
     finishStaging();
     __syncwarp();
@@ -73,8 +80,8 @@ __global__ void __launch_bounds__(kTileWarps* kWarp, blocksAtOnce(Solver::kBlock
 #pragma unroll 1
       for (int first = 0; first < rows; first += kWarp >> groupShift) {
         const int row = first + (lane >> groupShift);
-        const int64_t rawLabel = Integers::load<int64_t>(labels, op.labels.dtype, min(row, rows - 1));
-        const int32_t label = op.checked(row < rows ? rawLabel : -1, firstRow + row, Solver::kFault);
+        const int64_t rawLabel = Integers::load<int64_t>(labels, op.labels.values.dtype, min(row, rows - 1));
+        const int32_t label = op.checked(row < rows ? rawLabel : -1, firstRow + row);
         const StagedRow<T> staging{x + row * classes, firstRow + row, label, row < rows, lane & (lanes - 1), lanes};
         tileSum += Solver::template solve<decltype(plain)::value>(op, staging, gradFactor);
       }
@@ -99,7 +106,7 @@ template <class Solver>
 void launchRowTiles(Stream& stream, const typename Solver::Op& op, int groupShift, bool plain) {
   constexpr int kLabelBytesPerTile = 2048, kBlocksPerMultiprocessor = 64;
   const int rowBytes = int(op.classes * sizeof(typename Solver::Element)), rowsAtOnce = kWarp >> groupShift,
-            labelBytes = sizeOf(op.labels.dtype);
+            labelBytes = sizeOf(op.labels.values.dtype);
   const int mostRounds = std::max(1, std::min(kRowTileBytes / rowBytes, kLabelBytesPerTile / labelBytes) / rowsAtOnce);
   // Smaller tiles spread a small problem over more warps.
   const int64_t warps = int64_t(stream.properties().multiprocessors) * kTileWarps;
@@ -110,13 +117,13 @@ void launchRowTiles(Stream& stream, const typename Solver::Op& op, int groupShif
                          stagedPacks(tileRows * labelBytes),
                          labelBytes,
                          divideUp(op.rows, tileRows),
-                         plain && op.reduced && !op.weight && !op.upstream};
+                         plain && op.reduced && op.isUnweighted() && !op.upstream};
   const GridTotal total(stream, cappedBlocks(stream, divideUp(tiling.tiles, kTileWarps), kBlocksPerMultiprocessor));
   const int sharedBytes =
       std::max(kTileWarps * (tiling.logitPacks + tiling.labelPacks) * kPackBytes,
                Solver::kLightArithmetic ? sharedBytesForFewBlocks(stream, kTileWarps * tileRows * rowBytes) : 0);
   launch(stream, solveRowTiles<Solver>, {total.blocks, kTileWarps * kWarp, sharedBytes}, op, tiling, total);
-  if (op.reduced) total.finish(stream, static_cast<const FocalProblem&>(op));
+  if (op.reduced) total.finish(stream, static_cast<const LossOutputs&>(op));
 }
 
 }  // namespace warpstep::cuda

@@ -1,8 +1,9 @@
-// Long rows, a block for each. As much of the row as fits waits in shared memory between the pass that sums it and the
-// pass that writes its gradient; the rest is read twice, the second time partly from L2.
-#include "cuda/focal/short_rows.h"
+// The softmax focal loss on long rows, with a block for each. As much of the row as fits waits in shared memory between
+// the pass that sums it and the pass that writes its gradient; the rest is read twice, the second time partly from L2.
 #include "cuda/kernel/staging.cuh"
 #include "cuda/kernel/total.cuh"
+#include "cuda/losses/kernels.h"
+#include "cuda/losses/team.cuh"
 
 namespace warpstep::cuda {
 namespace {
@@ -10,43 +11,19 @@ namespace {
 // Tuned on an H200. Many blocks that come and go beat one wave that fetches ahead.
 constexpr int kMostThreads = 1024, kUnroll = 4, kPacksPerThread = 13, kBlocksPerMultiprocessor = 96;
 
-// Σ exp(x - max). The maximum starts finite so that masked classes never meet ∞ - ∞.
-template <class W>
-struct ExpSum {
-  W max = -fast::kLargest<W>, sum = 0;
-
-  WS_DEVICE W about(W higher) const { return sum * fast::exp(max - higher); }
-
-  template <int N>
-  WS_DEVICE void add(const W (&values)[N]) {
-    W higher = max;
-#pragma unroll
-    for (const W value : values) higher = fmax(higher, value);
-    sum = about(higher);
-    max = higher;
-#pragma unroll
-    for (const W value : values) sum += fast::exp(value - max);
-  }
-
-  // Symmetric to the bit, so that both lanes of an exchange agree.
-  WS_DEVICE ExpSum operator+(ExpSum other) const {
-    const bool lower = max < other.max;
-    return {fmax(max, other.max),
-            (lower ? sum : other.sum) * fast::exp(-fabs(max - other.max)) + (lower ? other.sum : sum)};
-  }
-};
-
-// A row is whole packs, aligned in the gradient, between a few single elements that get a thread each. Pack p belongs
-// to thread p modulo the block, in shared memory too, so no barrier guards it. InPhase: they are aligned in the logits.
+// A row is cut into packs that are aligned in the gradient. The few elements before and after them get a thread each.
+// Pack p belongs to thread p modulo the block, in shared memory too, so no barrier guards it. InPhase says that the
+// packs are aligned in the logits as well.
 template <class T, bool InPhase>
 struct Row {
   static constexpr int N = kPackLength<T>;
   const T* x;
   T* grad;
+  // The elements before the first pack, the packs, and how many of those are in shared memory.
   int head, packs, cached;
 
   WS_DEVICE Row(const SoftmaxFocal& op, int64_t index, int cachePacks)
-      : x(op.logits.as<T>() + index * op.classes), grad(op.grad.as<T>() + index * op.classes) {
+      : x(op.logitsOf<T>(index * op.classes, index)), grad(op.gradOf<T>(index * op.classes, index)) {
     head = (N - Window<N, int>(op.grad ? grad : x, 0).lead) % N;
     packs = (int(op.classes) - head) / N;
     cached = min(packs, cachePacks);
@@ -94,7 +71,7 @@ __global__ void __launch_bounds__(sizeof(T) == 8 ? kMostThreads / 2 : kMostThrea
   for (int64_t index = blockIdx.x; index < op.rows; index += gridDim.x) {
     const Row<T, InPhase> row(op, index, cachePacks);
     row.startCaching();
-    const int32_t label = op.checked(op.rawLabel(index), index, FaultKind::SoftmaxLabel);
+    const int32_t label = op.labelOf(index);
     const int single = row.singleColumn();
     const bool hasSingle = single < int(op.classes);
     const T rawLabelValue = row.x[max(label, 0)], rawSingle = row.x[hasSingle ? single : 0];
@@ -113,19 +90,20 @@ __global__ void __launch_bounds__(sizeof(T) == 8 ? kMostThreads / 2 : kMostThrea
     });
     finishStaging();
     if (ownsLabel && labelPack < row.cached) row.slot(labelPack)[labelPlace] = convert<T>(-INFINITY);
-    // The compiler takes a pack and an element for different memory.
+    // The compiler takes a pack and an element for different memory, and could move the loads above that store.
     asm volatile("" ::: "memory");
 #pragma unroll 2
     for (int pack = threadIdx.x; pack < row.cached; pack += blockDim.x) add(Pack<T>::load(row.slot(pack)), -1);
     if (hasSingle && single != label) others.add({convert<W>(rawSingle)});
 
-    // Its barrier also keeps a gradient written in place from reaching the label's logit before all have read it.
+    // The barrier in reduceBlock also keeps a gradient written in place from reaching the label's logit before all have
+    // read it.
     others = reduceBlock(others);
     const W labelValue = convert<W>(rawLabelValue), largest = fmax(others.max, labelValue);
     const auto solved = label >= 0
-                            ? op.solveRow<W>(index, label, labelValue, largest, others.about(largest), gradFactor)
+                            ? op.solveRow<W>(index, label, labelValue, largest, others.relativeTo(largest), gradFactor)
                             : SoftmaxRow<W>{};
-    if (threadIdx.x == 0) sum += solved.loss;
+    if (threadIdx.x == 0) sum += double(kSumScale<W>) * solved.loss;
     if (threadIdx.x == 0 && !op.reduced) op.loss.as<W>()[index] = solved.loss;
 
     const auto writeAll = [&](auto gradientOf) {
@@ -164,19 +142,21 @@ void launchLongRows(Stream& stream, const SoftmaxFocal& op) {
       powerOfTwoAtLeast(packs / kPacksPerThread, kWarp, sizeof(T) == 8 ? kMostThreads / 2 : kMostThreads);
   const GridTotal total(stream, cappedBlocks(stream, op.rows, kBlocksPerMultiprocessor));
   launch(stream, kernel, {total.blocks, threads, cachePacks * kPackBytes}, op, cachePacks, total);
-  if (op.reduced) total.finish(stream, static_cast<const FocalProblem&>(op));
+  if (op.reduced) total.finish(stream, static_cast<const LossOutputs&>(op));
 }
 
 }  // namespace
 }  // namespace warpstep::cuda
 
 void warpstep::SoftmaxFocal::runOnCuda(cuda::Stream& stream) const {
-  if (cuda::launchOnShortRows(stream, *this)) return;
-  const bool inPhase =
-      !grad ||
-      (reinterpret_cast<uintptr_t>(grad.data) - reinterpret_cast<uintptr_t>(logits.data)) % cuda::kPackBytes == 0;
+  using namespace cuda;
+  if (!hasHardLabels()) return launchSoftTargets(stream, *this);
+  const bool hasGaps = logitGap + gradGap > 0;
+  if (inner > 1 ? launchOnPlanes(stream, *this) : !hasGaps && launchOnShortRows(stream, *this)) return;
+  if (inner > 1 || classes < kPackBytes) return launchSoftTargets(stream, *this);
+  const int64_t distance = grad.as<char>() - logits.as<char>(), drift = (gradGap - logitGap) * sizeOf(logits.dtype);
+  const bool inPhase = !grad || (distance % kPackBytes == 0 && drift % kPackBytes == 0);
   dispatch(Floats{}, logits.dtype, [&](auto tag) {
-    dispatchFlag(inPhase,
-                 [&](auto phase) { cuda::launchLongRows<WS_TYPE(tag), decltype(phase)::value>(stream, *this); });
+    dispatchFlag(inPhase, [&](auto phase) { launchLongRows<WS_TYPE(tag), decltype(phase)::value>(stream, *this); });
   });
 }

@@ -1,5 +1,6 @@
-// Rows so short that a pack would span several: a lane takes a whole row.
-#include "cuda/focal/row_tiles.cuh"
+// The sigmoid focal loss on rows so short that a pack would span several. In row_tiles.cuh's frame, a lane takes a
+// whole row, two columns at a time.
+#include "cuda/losses/row_tiles.cuh"
 
 namespace warpstep::cuda {
 namespace {
@@ -9,7 +10,6 @@ struct SigmoidSolver {
   using Op = SigmoidFocal;
   using Element = T;
   using W = Wide<T>;
-  static constexpr FaultKind kFault = FaultKind::SigmoidLabel;
   static constexpr int kBlocksAtOnce = sizeof(T) == 8 ? 4 : 10;
   static constexpr bool kOneLane = true, kLightArithmetic = false;
 
@@ -26,7 +26,7 @@ struct SigmoidSolver {
       }
       return 0;
     }
-    const W weight = Plain ? W(1) : op.weightOf<W>(row.label);
+    const W weight = Plain ? W(1) : op.rowWeight<W>(row.index, row.label);
     W sum = 0;
     const auto solveColumn = [&](int column) {
       const W factor = Plain ? gradFactor : gradFactor * op.upstreamAt<W>(first + column);
@@ -34,7 +34,7 @@ struct SigmoidSolver {
           op.solveElement<Squared>(convert<W>(row.x[column]), column == row.label, weight, factor);
       row.x[column] = convert<T>(grad);
       if (losses) losses[column] = loss;
-      sum += loss;
+      sum += kSumScale<W> * loss;
     };
     if (classes % 2) solveColumn(0);
 #pragma unroll 1
