@@ -15,7 +15,7 @@ rankTests(
       const expected = { code: CODE, message: naming(1) };
       await Promise.all([
         assertRanksFail(t, [replaying], replayAndWait, expected),
-        assertRanksFail(t, [calling], ({ group }) => group.barrier(), expected),
+        assertRanksFail(t, [calling], ({ group, step }) => (step.replay(), group.barrier()), expected),
       ]);
       await assertSurvival(t, [replaying, calling], CODE);
       stopped.signal('SIGCONT');
