@@ -50,7 +50,8 @@ for (const dtype of ['float32', 'bfloat16', 'float64', 'uint8']) {
       for (const layout of LAYOUTS) {
         const result = ws.upsampleNearest2d(makeTensor(values, { shape, dtype, device, ...layout }), { size });
         t.deepEqual(result.shape, [...shape.slice(0, 2), ...size]);
-        t.is(result.strides[3], layout.order ? shape[1] : 1);
+        // A single pixel is the same in both layouts.
+        if (shape[3] > 1) t.is(result.strides[3], layout.order ? shape[1] : 1);
         assertSame(t, await readValues(result), wanted, JSON.stringify({ shape, layout }));
       }
     }
