@@ -10,16 +10,17 @@ import type { View } from '../tensor/view.js';
 export class EarlierConstants extends Resources implements Claim {
   readonly #outerScopes = openScopes().length;
   readonly #constants = new Set<Resource>();
-  /** How many of each scope's tensors have been looked at. */
-  readonly #seen = new Map<Resource[], number>();
+  /** The last tensor that has been looked at in each scope. An index would not do, since scopes drop disposed ones. */
+  readonly #seen = new Map<Resource[], Resource | undefined>();
 
   keep(needsGradient: (view: View) => boolean): void {
     for (const made of openScopes().slice(this.#outerScopes)) {
-      for (const tensor of made.slice(this.#seen.get(made))) {
+      const seen = this.#seen.get(made);
+      for (const tensor of made.slice(seen ? made.lastIndexOf(seen) + 1 : 0)) {
         if (tensor instanceof Tensor && !tensor.isDisposed && !needsGradient(Tensor.viewOf('gradients', 'x', tensor)))
           this.#constants.add(tensor);
       }
-      this.#seen.set(made, made.length);
+      this.#seen.set(made, made.at(-1));
       addClaim(made, this);
     }
   }

@@ -21,7 +21,7 @@ export class Dropout extends Module {
     defineField(this, 'p', p, (value) => expectNumber(op, 'p', value, FRACTION));
     const chosen = expectOptions(op, options, ['device', 'seed', 'group']);
     const { communicator, place } = resolveGroup(op, chosen.group);
-    const placed = { device: chosen.device ?? place?.name, ...(communicator && { subsequence: communicator.rank }) };
+    const placed = { device: chosen.device ?? place?.name, subsequence: communicator?.rank };
     this.generator = makeState(op, () => new RandomGenerator(takeSeed(op, chosen.seed), placed));
     makeReadOnly(op, this as Dropout, ['generator']);
   }
