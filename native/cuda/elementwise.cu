@@ -2,9 +2,9 @@
 //
 // Elements are numbered in the output's memory order and cut into packs of N. A thread takes 16 of them (fewer in a
 // 64-bit type), in packs that lie a block apart, so a warp's accesses are consecutive and all of a thread's loads are
-// in flight together. N is 8 when every view is at most 16 bits wide, 4 when one is float32 or rows are only a multiple
-// of 4 long, and 1 for anything else. Dtypes and the formula are chosen at run time, by branches that the whole grid
-// takes alike and that a thread passes once for all its elements. That keeps the number of kernels independent of both.
+// in flight together. N is 8 when every view is at most 16 bits wide, 4 beside a float32, and 1 when the output cannot
+// be stored in aligned packs. The formula, the dtypes and how each input is read are chosen at run time, by branches
+// that the whole grid takes alike and that a thread passes once for all its elements. So a new op adds no kernel.
 #include "core/ops/elementwise.h"
 #include "cuda/kernel/pack.cuh"
 #include "cuda/kernel/strided.cuh"
@@ -19,43 +19,59 @@ constexpr int kElementsPerThread = std::is_same_v<W, float>    ? 16
                                    : std::is_same_v<W, double> ? 4
                                                                : 8;
 
-// Where a view keeps each pack: at pack * step + Σ (pack / period) * jump elements, modulo 2^32. A dim that continues
-// the one before it has no term, so a contiguous view costs one multiplication, and a bias one division more.
+// How a view holds the elements of a pack.
+enum class Access : uint8_t {
+  Aligned,
+  // Consecutive, from any address.
+  Shifted,
+  // As one element.
+  Repeated,
+  // Anywhere, as a bias does whose rows end inside packs.
+  Scattered,
+};
+
+// A view keeps element i at i * stride + Σ (i / period) * jump, modulo 2^32. A dim that continues the one before it has
+// no term, so a contiguous view costs one multiplication, and a bias one division more.
 struct Addressing {
   Dense array;
-  // All the elements of a pack are one.
-  bool repeats = false;
+  Access access = Access::Aligned;
   int termCount = 0;
-  uint32_t step = 0;
+  uint32_t stride = 0;
   struct Term {
     Divider<int32_t> period;
     uint32_t jump;
   } terms[kMaxRank - 1];
 
   Addressing() = default;
-  Addressing(Dense array, const Elementwise::Loops& loops, int view, int packLength) : array(array) {
+  Addressing(Dense array, const Elementwise::Loops& loops, int view) : array(array) {
     const int64_t* strides = loops.strides[view];
-    repeats = packLength > 1 && strides[0] == 0;
-    step = uint32_t(strides[0] * packLength);
-    int64_t elements = 1;
+    stride = uint32_t(strides[0]);
+    int64_t period = 1;
     for (int dim = 1; dim < loops.rank; ++dim) {
-      elements *= loops.shape[dim - 1];
+      period *= loops.shape[dim - 1];
       const int64_t jump = strides[dim] - loops.shape[dim - 1] * strides[dim - 1];
-      if (jump != 0) terms[termCount++] = {Divider<int32_t>(elements / packLength), uint32_t(jump)};
+      if (jump != 0) terms[termCount++] = {Divider<int32_t>(period), uint32_t(jump)};
     }
   }
 
-  // Packs past the end stand for the last one, so that loads need no test.
-  template <int Packs>
-  WS_DEVICE void locate(int first, int last, uint32_t (&offsets)[Packs]) const {
+  Access accessTo(int packLength) const {
+    if (packLength == 1) return Access::Aligned;
+    if (stride > 1 || (termCount > 0 && terms[0].period.divisor % packLength != 0)) return Access::Scattered;
+    if (stride == 0) return Access::Repeated;
+    const bool jumpsByPacks =
+        std::all_of(terms, terms + termCount, [&](Term term) { return term.jump % packLength == 0; });
+    return jumpsByPacks && isAligned(array.data, packLength * sizeOf(array.dtype)) ? Access::Aligned : Access::Shifted;
+  }
+
+  template <int Count, class IndexAt>
+  WS_DEVICE void locate(uint32_t (&offsets)[Count], IndexAt indexAt) const {
 #pragma unroll
-    for (int i = 0; i < Packs; ++i) offsets[i] = uint32_t(min(first + i * kThreads, last)) * step;
+    for (int i = 0; i < Count; ++i) offsets[i] = uint32_t(indexAt(i)) * stride;
 #pragma unroll 1
     for (int term = 0; term < termCount; ++term) {
       const Term own = terms[term];
 #pragma unroll
-      for (int i = 0; i < Packs; ++i)
-        offsets[i] += uint32_t(own.period(min(first + i * kThreads, last)).quotient) * own.jump;
+      for (int i = 0; i < Count; ++i) offsets[i] += uint32_t(own.period(indexAt(i)).quotient) * own.jump;
     }
   }
 };
@@ -63,9 +79,19 @@ struct Addressing {
 template <int Arity>
 struct Arguments {
   Formula formula;
-  int lastPack;
+  // The first elements of the first and last packs.
+  int firstStart, lastStart;
   Addressing out, views[Arity];
   Scalar scalars[Arity];
+};
+
+// The first element of each of a thread's packs. Those past the end stand for the last, so that loads need no test.
+template <int N>
+struct PackStarts {
+  int first, last;
+
+  WS_DEVICE bool has(int pack) const { return first + pack * kThreads * N <= last; }
+  WS_DEVICE int operator()(int pack) const { return min(first + pack * kThreads * N, last); }
 };
 
 // Calls fn with a value of the dtype, among those of which N fit in a pack.
@@ -86,24 +112,46 @@ struct Loaded {
   static constexpr int kPacks = kElementsPerThread<W> / N;
   uint32_t words[kPacks][N > 1 ? 4 : sizeof(W) / 4] = {};
 
-  WS_DEVICE void load(const Addressing& view, int first, int last) {
+  WS_DEVICE void load(const Addressing& view, PackStarts<N> starts) {
+    if constexpr (N > 1) {
+      if (view.access == Access::Scattered) return gather(view, starts);
+    }
     uint32_t offsets[kPacks];
-    view.locate(first, last, offsets);
+    view.locate(offsets, starts);
     withElementType<N>(ElementsFor<W>{}, view.array.dtype, [&](auto zero) {
       using T = decltype(zero);
       const T* array = view.array.as<T>();
-      if (N > 1 && view.repeats) {
-#pragma unroll
-        for (int i = 0; i < kPacks; ++i) words[i][0] = Pack<T, 1>::load(array + offsets[i]).words[0];
-        return;
-      }
-#pragma unroll
-      for (int i = 0; i < kPacks; ++i) {
-        const auto pack = Pack<T, N>::load(array + offsets[i]);
-#pragma unroll
-        for (int word = 0; word < pack.kWords; ++word) words[i][word] = pack.words[word];
-      }
+      if (N == 1 || view.access == Access::Aligned)
+        keepEach([&](int i) { return Pack<T, N>::load(array + offsets[i]); });
+      else if (view.access == Access::Repeated)
+        keepEach([&](int i) { return Pack<T, 1>::load(array + offsets[i]); });
+      else
+        keepEach([&](int i) { return Pack<T, N>::template load<false>(array + offsets[i]); });
     });
+  }
+
+  WS_DEVICE void gather(const Addressing& view, PackStarts<N> starts) {
+    uint32_t offsets[kPacks * N];
+    view.locate(offsets, [&](int i) { return starts(i / N) + i % N; });
+    withElementType<N>(ElementsFor<W>{}, view.array.dtype, [&](auto zero) {
+      using T = decltype(zero);
+      keepEach([&](int i) {
+        T elements[N];
+#pragma unroll
+        for (int j = 0; j < N; ++j) elements[j] = view.array.as<T>()[offsets[i * N + j]];
+        return Pack<T, N>::of(elements);
+      });
+    });
+  }
+
+  template <class PackAt>
+  WS_DEVICE void keepEach(PackAt packAt) {
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      const auto pack = packAt(i);
+#pragma unroll
+      for (int word = 0; word < pack.kWords; ++word) words[i][word] = pack.words[word];
+    }
   }
 
   WS_DEVICE void widen(const Addressing& view, W (&values)[kPacks][N]) const {
@@ -116,7 +164,7 @@ struct Loaded {
         pack.widen(values[i]);
       }
     });
-    if (N > 1 && view.repeats) forEachElementOf([&](int i, int j) { values[i][j] = values[i][0]; });
+    if (N > 1 && view.access == Access::Repeated) forEachElementOf([&](int i, int j) { values[i][j] = values[i][0]; });
   }
 
   template <class Fn>
@@ -134,13 +182,13 @@ __global__ void __launch_bounds__(kThreads) evaluateFormula(const __grid_constan
   awaitEarlierKernels();
   using Input = Loaded<W, N>;
   constexpr int kPacks = Input::kPacks;
-  const int first = blockIdx.x * (kThreads * kPacks) + threadIdx.x;
-  if (first > op.lastPack) return;
+  const PackStarts<N> starts{op.firstStart + int(blockIdx.x * (kThreads * kPacks) + threadIdx.x) * N, op.lastStart};
+  if (!starts.has(0)) return;
 
   Input inputs[Arity];
 #pragma unroll
   for (int input = 0; input < Arity; ++input) {
-    if (op.views[input].array) inputs[input].load(op.views[input], first, op.lastPack);
+    if (op.views[input].array) inputs[input].load(op.views[input], starts);
   }
   W values[Arity][kPacks][N];
 #pragma unroll
@@ -164,82 +212,50 @@ __global__ void __launch_bounds__(kThreads) evaluateFormula(const __grid_constan
   });
 
   uint32_t offsets[kPacks];
-  op.out.locate(first, op.lastPack, offsets);
+  op.out.locate(offsets, starts);
   withElementType<N>(ElementsFor<W>{}, op.out.array.dtype, [&](auto zero) {
     using T = decltype(zero);
 #pragma unroll
     for (int i = 0; i < kPacks; ++i)
-      Pack<T, N>::of(results[i]).store(op.out.array.template as<T>() + offsets[i], first + i * kThreads <= op.lastPack);
+      Pack<T, N>::of(results[i]).store(op.out.array.template as<T>() + offsets[i], starts.has(i));
   });
 }
 
-// A part of the op whose indices fit 32 bits. Array 0 is the output, and a scalar's has no data.
-struct Piece {
-  Elementwise::Loops loops;
-  Dense arrays[1 + kMaxArity];
-
-  // Whether each view's rows are aligned packs of `length`, but for what is left at their ends.
-  bool startsWithPacksOf(int length) const {
-    for (int view = 0; view <= kMaxArity; ++view) {
-      if (!arrays[view]) continue;
-      const int64_t* strides = loops.strides[view];
-      const int bytes = length * sizeOf(arrays[view].dtype);
-      if (bytes > kPackBytes) return false;
-      if (view > 0 && strides[0] == 0) continue;
-      if (strides[0] != 1 || !isAligned(arrays[view].data, bytes)) return false;
-      for (int dim = 1; dim < loops.rank; ++dim) {
-        if (strides[dim] % length != 0) return false;
-      }
-    }
-    return true;
-  }
-
-  // Columns [first, first + count) of every row.
-  Piece columns(int64_t first, int64_t count) const {
-    Piece part = *this;
-    part.loops.size = loops.size / loops.shape[0] * count;
-    part.loops.shape[0] = count;
-    for (int view = 0; view <= kMaxArity; ++view) {
-      if (arrays[view]) part.arrays[view] = arrays[view].from(first * loops.strides[view][0]);
-    }
-    return part;
-  }
-};
-
+// Launches the kernel on elements [begin, end), in the longest packs that the views allow.
 template <class W, int N, int Arity>
-void launchPiece(Stream& stream, const Elementwise& op, const Piece& piece) {
+void launchRange(Stream& stream, Arguments<Arity>& arguments, int begin, int end) {
+  // So many elements are worth a second launch for the last few.
+  constexpr int kLarge = 1 << 20;
+  const int tail = (end - begin) % N;
   if constexpr (N > 1) {
-    // Rows this long are worth a second launch for their last few elements.
-    constexpr int64_t kLongRow = 1 << 10, kLargePiece = 1 << 20;
-    const int64_t length = piece.loops.shape[0], tail = length % N;
-    if (!piece.startsWithPacksOf(N) || (tail > 0 && (length < kLongRow || piece.loops.size < kLargePiece)))
-      return launchPiece < W, N == 8 ? 4 : 1, Arity > (stream, op, piece);
-    if (tail > 0) {
-      launchPiece<W, N, Arity>(stream, op, piece.columns(0, length - tail));
-      return launchPiece<W, 1, Arity>(stream, op, piece.columns(length - tail, tail));
-    }
+    const auto fits = [](const Addressing& view) { return !view.array || N * sizeOf(view.array.dtype) <= kPackBytes; };
+    const bool allFit = fits(arguments.out) && std::all_of(arguments.views, arguments.views + Arity, fits);
+    if (!allFit || arguments.out.accessTo(N) != Access::Aligned || (tail > 0 && end - begin < kLarge))
+      return launchRange < W, N == 8 ? 4 : 1 > (stream, arguments, begin, end);
   }
-  Arguments<Arity> arguments{op.formula, int(piece.loops.size / N - 1), {piece.arrays[0], piece.loops, 0, N}};
-  for (int i = 0; i < Arity; ++i) {
-    if (op.views[i]) arguments.views[i] = {piece.arrays[1 + i], piece.loops, 1 + i, N};
-    arguments.scalars[i] = op.scalars[i];
-  }
-  launch(stream, evaluateFormula<W, N, Arity>, {divideUp(piece.loops.size, kThreads * kElementsPerThread<W>), kThreads},
-         arguments);
+  for (Addressing& view : arguments.views) view.access = view.accessTo(N);
+  arguments.firstStart = begin;
+  arguments.lastStart = end - tail - N;
+  launch(stream, evaluateFormula<W, N, Arity>,
+         {divideUp(end - tail - begin, kThreads * kElementsPerThread<W>), kThreads}, arguments);
+  if (tail > 0) launchRange<W, 1>(stream, arguments, end - tail, end);
 }
 
 }  // namespace
 }  // namespace warpstep::cuda
 
 void warpstep::Elementwise::runOnCuda(cuda::Stream& stream) const {
-  cuda::forEachSmallPiece(loops(), [&](const Loops& part, const auto& starts) {
-    cuda::Piece piece{part, {out.from(starts[0])}};
-    for (int i = 0; i < arity; ++i) {
-      if (views[i]) piece.arrays[1 + i] = views[i].from(starts[1 + i]);
-    }
+  cuda::forEachSmallPiece(loops(), [&](const Loops& piece, const auto& starts) {
     dispatchSignature([&](auto zero, auto inputs) {
       using W = decltype(zero);
-      cuda::launchPiece<W, std::is_same_v<W, float> ? 8 : 1, decltype(inputs)::value>(stream, *this, piece);
+      cuda::Arguments<decltype(inputs)::value> arguments;
+      arguments.formula = formula;
+      arguments.out = cuda::Addressing(out.from(starts[0]), piece, 0);
+      for (int i = 0; i < arity; ++i) {
+        if (views[i]) arguments.views[i] = cuda::Addressing(views[i].from(starts[1 + i]), piece, 1 + i);
+        arguments.scalars[i] = scalars[i];
+      }
+      cuda::launchRange<W, std::is_same_v<W, float> ? 8 : 1>(stream, arguments, 0, int(piece.size));
     });
   });
 }

@@ -68,6 +68,16 @@ deviceTest('softmax and logSoftmax, with rows for every size of group', async (t
   }
 });
 
+deviceTest('softmax and logSoftmax read padded rows where they lie', async (t, device) => {
+  for (const shape of [
+    [9, 1001],
+    [2, 33_001],
+  ]) {
+    const check = softmaxProblem(shape, 1);
+    for (const dtype of ['bfloat16', 'float32']) await check(t, { dtype, device, layout: { padding: 7 } });
+  }
+});
+
 deviceTest('softmax and logSoftmax over random dims and layouts', (t, device) => {
   const arbitraries = {
     shape: fc.shuffledSubarray([1, 2, 3, 8, 37], { minLength: 3, maxLength: 3 }),

@@ -37,7 +37,10 @@ template <class Body>
 using RowsOf = Rows<typename Body::Element, Body::kInputs>;
 
 template <class Body, int V>
-using RowOf = Row<typename Body::Element, V, Body::kInputs, (V > 1 && Body::kTakesRaggedRows)>;
+constexpr Packing kPackingOf = V > 1 && Body::kTakesRaggedRows ? Packing::Ragged : Packing::Whole;
+
+template <class Body, int V, Packing Packs = kPackingOf<Body, V>>
+using RowOf = Row<typename Body::Element, V, Body::kInputs, Packs>;
 
 // Rows of single elements need more registers than a block of 1024 threads can have.
 template <class Body, int V>
@@ -48,7 +51,7 @@ constexpr int kBlocksAtOnceOf = V > 1                                 ? 1024 / B
                                                                       : 3;
 
 // Each group reads its row straight from global memory.
-template <class Body, int V>
+template <class Body, int V, Packing Packs = kPackingOf<Body, V>>
 __global__ void __launch_bounds__(kLargestGroupOf<Body, V>, kBlocksAtOnceOf<Body, V>)
     visitRows(Body body, RowsOf<Body> rows, RowGroup group, Divider<int64_t> tasksPerSlab) {
   awaitEarlierKernels();
@@ -66,7 +69,8 @@ __global__ void __launch_bounds__(kLargestGroupOf<Body, V>, kBlocksAtOnceOf<Body
 #pragma unroll
   for (int i = 0; i < Body::kInputs; ++i)
     inputs[i] = rows.inputs[i] + (i ? denseStart : slab * rows.outerStride + start);
-  const RowOf<Body, V> row(group, inputs, exists ? uint32_t(length) : 0, uint32_t(rows.inner), body.padding());
+  const RowOf<Body, V, Packs> row(group, inputs, exists ? uint32_t(length) : 0, uint32_t(rows.inner), body.padding(),
+                                  rows.out + denseStart);
   body(row, RowTask{index, firstColumn, exists && group.member() == 0}, rows.out + denseStart);
 }
 
@@ -131,8 +135,9 @@ void forEachRow(Stream& stream, const Body& body, const RowsOf<Body>& rows, bool
   const int64_t gap = rows.outer > 1 ? rows.outerStride - rows.length : 0;
   const bool inPhase = phaseOf(rows.inputs[Body::kInputs - 1]) == phase &&
                        (!Body::kWrites || (phaseOf(rows.out) == phase && gap % V == 0));
-  const bool whole = phase == 0 && rows.length % V == 0 && gap % V == 0;
-  const bool packs = rows.inner == 1 && mayUsePacks && inPhase && (whole || Body::kTakesRaggedRows);
+  const bool whole = inPhase && phase == 0 && rows.length % V == 0 && gap % V == 0;
+  constexpr bool kCanShift = Body::kTakesRaggedRows && Body::kWrites;
+  const bool packs = rows.inner == 1 && mayUsePacks && (whole || (inPhase ? Body::kTakesRaggedRows : kCanShift));
   const bool isShort = rows.length > 0 && rows.length <= (packs && whole ? 3 * V : kShortRow);
   if (rows.inner == 1 && isShort && gap == 0 && phase == 0 && inPhase) return launchTiles(stream, body, rows);
 
@@ -142,7 +147,11 @@ void forEachRow(Stream& stream, const Body& body, const RowsOf<Body>& rows, bool
     // Two threads' packs fill a 32-byte sector.
     const RowGroup group =
         groupToCache<RowOf<Body, V>>(length + (whole ? 0 : V - 1), length > V ? 2 : 1, Body::kLargestGroup);
-    return launch(stream, visitRows<Body, V>, group.gridFor(tasks), body, rows, group, tasksPerSlab);
+    auto kernel = visitRows<Body, V>;
+    if constexpr (kCanShift) {
+      if (!inPhase) kernel = visitRows<Body, V, Packing::Shifted>;
+    }
+    return launch(stream, kernel, group.gridFor(tasks), body, rows, group, tasksPerSlab);
   }
   // With an inner dim it is neighbouring rows that are consecutive in memory, so each gets one thread.
   const RowGroup group = rows.inner > 1

@@ -32,9 +32,20 @@ struct RowGroup {
   }
 };
 
-// Ragged lets a row start and end inside a pack. All its arrays must then start equally far into one.
-template <class T, int V, int Inputs, bool Ragged = false>
+// How rows lie in memory, when V is above 1.
+enum class Packing {
+  // In whole, aligned packs.
+  Whole,
+  // A row may start and end inside a pack. All its arrays start equally far into one.
+  Ragged,
+  // The same, but only the output's packs are aligned.
+  Shifted,
+};
+
+template <class T, int V, int Inputs, Packing Packs = Packing::Whole>
 class Row {
+  static constexpr bool kRagged = Packs != Packing::Whole, kShifted = Packs == Packing::Shifted;
+
  public:
   using W = Wide<T>;
   static constexpr int kParts = V > 1 ? 1 : 4, N = kParts * V;
@@ -50,10 +61,11 @@ class Row {
     W values[Inputs][N];
   };
 
-  // `step` is the stride of the row's elements, and must be 1 unless V is.
-  WS_DEVICE Row(RowGroup group, const T* const (&inputs)[Inputs], uint32_t length, uint32_t step, W padding)
+  // `step` is the stride of the row's elements, and must be 1 unless V is. A shifted row is cut as `out` is.
+  WS_DEVICE Row(RowGroup group, const T* const (&inputs)[Inputs], uint32_t length, uint32_t step, W padding,
+                const T* out = nullptr)
       : group_(group), step_(step), padding_(padding) {
-    begin_ = Ragged && length > 0 ? reinterpret_cast<uintptr_t>(inputs[0]) / sizeof(T) % V : 0;
+    begin_ = kRagged && length > 0 ? reinterpret_cast<uintptr_t>(kShifted ? out : inputs[0]) / sizeof(T) % V : 0;
     end_ = begin_ + length;
 #pragma unroll
     for (int input = 0; input < Inputs; ++input) inputs_[input] = inputs[input] - begin_;
@@ -68,7 +80,7 @@ class Row {
   WS_DEVICE uint32_t spacing() const { return V > 1 ? 1 : group_.size; }
   WS_DEVICE uint32_t columnOf(const Chunk& chunk, int i = 0) const { return chunk.at + i * spacing() - begin_; }
   WS_DEVICE bool has(const Chunk& chunk, int i) const {
-    return (V > 1 && !Ragged) || columnOf(chunk, i) < end_ - begin_;
+    return (V > 1 && !kRagged) || columnOf(chunk, i) < end_ - begin_;
   }
 
   // Calls visit(chunk) for this thread's chunks, in order.
@@ -79,7 +91,7 @@ class Row {
       if (startOf(slot) >= end_) return;
       visit(widen(slot, startOf(slot), cache_[slot]));
     }
-    constexpr int kBatch = (V > 1 ? 4 : 2) / Inputs;
+    constexpr int kBatch = (V > 1 && !kShifted ? 4 : 2) / Inputs;
 #pragma unroll 1
     for (uint32_t batch = kCachedChunks; startOf(batch) < end_; batch += kBatch) {
       Loaded loaded[kBatch];
@@ -108,7 +120,7 @@ class Row {
 
   // Reads them from an aligned array of T or W, or gives `absent` if there is no array.
   WS_DEVICE void loadColumns(const Dense& array, const Chunk& chunk, W absent, W (&values)[N]) const {
-    static_assert(!Ragged);
+    static_assert(!kRagged);
     const auto read = [&](const auto* columns) {
       if constexpr (V > 1) {
         Pack<std::decay_t<decltype(*columns)>, V>::load(columns + chunk.at).widen(values);
@@ -134,7 +146,7 @@ class Row {
 
   WS_DEVICE uint32_t startOf(uint32_t chunk) const { return group_.member() * V + chunk * N * group_.size; }
   WS_DEVICE uint64_t offsetOf(uint32_t at) const { return V > 1 ? at : uint64_t(at) * step_; }
-  WS_DEVICE bool isEdge(uint32_t at) const { return Ragged && (at < begin_ || at + V > end_); }
+  WS_DEVICE bool isEdge(uint32_t at) const { return kRagged && (at < begin_ || at + V > end_); }
 
   WS_DEVICE void load(uint32_t start, Loaded& loaded) const {
 #pragma unroll
@@ -143,7 +155,9 @@ class Row {
 #pragma unroll
       for (int input = 0; input < Inputs; ++input) {
         auto& pack = loaded.parts[input][part];
-        if constexpr (V > 1) {
+        if constexpr (kShifted) {
+          pack = Pack<T, V>::template load<false>(inputs_[input] + at, isEdge(at) ? 0 : V);
+        } else if constexpr (V > 1) {
           pack = Pack<T, V>::load(inputs_[input] + at, at < end_);
         } else {
           pack = Pack<T, 1>::of({padding_});
@@ -153,16 +167,21 @@ class Row {
     }
   }
 
-  // The first and last packs of a ragged row also hold its neighbours' elements.
+  // The first and last packs of a ragged row also hold its neighbours' elements. Shifted, they could reach outside the
+  // allocation, so they are loaded only here, an element at a time.
   WS_DEVICE void padEdges(uint32_t at, Loaded& loaded) const {
-    if constexpr (Ragged) {
+    if constexpr (kRagged) {
       if (at >= end_ || !isEdge(at)) return;
 #pragma unroll
-      for (auto& parts : loaded.parts) {
+      for (int input = 0; input < Inputs; ++input) {
+        auto& pack = loaded.parts[input][0];
         W values[V];
 #pragma unroll
-        for (int i = 0; i < V; ++i) values[i] = at + i - begin_ < end_ - begin_ ? convert<W>(parts[0][i]) : padding_;
-        parts[0] = Pack<T, V>::of(values);
+        for (int i = 0; i < V; ++i) {
+          values[i] = padding_;
+          if (at + i - begin_ < end_ - begin_) values[i] = convert<W>(kShifted ? inputs_[input][at + i] : pack[i]);
+        }
+        pack = Pack<T, V>::of(values);
       }
     }
   }

@@ -10,7 +10,7 @@ function withGradients(inputs: ws.Tensor[], fn: () => ws.Tensor): void {
 
 /** One, two and three inputs, in packs of 8, 4 and 1. */
 function elementwise(dtype: ws.DType): void {
-  for (const x of [make([33, 64], dtype), make([33, 36], dtype), make([37, 29], dtype, 1)]) {
+  for (const x of [make([33, 64], dtype), make([33, 36], dtype), make([32, 29], dtype, 1), make([37, 29], dtype, 1)]) {
     ws.where(ws.less(ws.neg(x), x.slice(0, 0, 1)), x, x.slice(1, 0, 1));
   }
 }
@@ -26,6 +26,7 @@ function rows(dtype: ws.DType): void {
     const [x, weight] = [make([count, length], dtype, offset), make([length], dtype)];
     withGradients([x, weight], () => ws.softmax(ws.layerNorm(x, { weight, bias: weight })));
     withGradients([x], () => ws.logSoftmax(x, { dim: 0 }));
+    withGradients([x], () => ws.mul(ws.softmax(x.slice(1, 1)), 2));
     ws.argmax(x);
   }
   ws.argmax(make([70_003], dtype));
