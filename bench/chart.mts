@@ -1,6 +1,5 @@
 // Draws each large workload's speed as a share of its floor, ours beside PyTorch's, as an SVG.
-import { terabytesPerSecond } from './harness/format.mjs';
-import { assess, floorBandwidth, type Results } from './results.mjs';
+import type { AssessedRow } from './results.mjs';
 
 const [WIDTH, LEFT, RIGHT, TOP, BOTTOM] = [880, 232, 56, 112, 20];
 const [BAR, ROW] = [11, 34];
@@ -21,16 +20,13 @@ const text = (x: number, y: number, words: string, style?: Record<string, string
 const bar = (x: number, y: number, width: number, fill: string): string =>
   element('rect', { x, y, width, height: BAR, rx: 2, fill });
 
-export function drawChart(results: Results) {
-  // Rows that are judged against PyTorch are bound by launches, so the floor says little about them.
-  const rows = assess(results).filter(({ targets }) => targets[0].versus === 'floor');
+/** `source` names the card and the date. */
+export function drawChart(rows: AssessedRow[], source: string) {
   const most = Math.max(1, ...rows.flatMap(({ ofFloor = 0, peerOfFloor = 0 }) => [ofFloor, peerOfFloor]));
   const lengthOf = (share: number) => (share / most) * (WIDTH - LEFT - RIGHT);
   const height = TOP + rows.length * ROW + BOTTOM;
-  const { card, pytorch = '' } = results.run;
   const title = 'Speed as a share of the memory bus';
-  const bandwidth = terabytesPerSecond(floorBandwidth(results));
-  const subtitle = `${card}. 100% moves the workload's bytes at ${bandwidth}, the speed of a plain copy.`;
+  const subtitle = `${source}. 100% moves the workload's bytes at the speed of a plain copy.`;
 
   const grid = [0, 25, 50, 75, 100].flatMap((percent) => {
     const x = LEFT + lengthOf(percent / 100);
@@ -69,7 +65,7 @@ export function drawChart(results: Results) {
     bar(LEFT, 65, 18, OURS),
     text(LEFT + 24, 75, 'warpstep, called from Node'),
     bar(LEFT + 220, 65, 18, PEER),
-    text(LEFT + 244, 75, `PyTorch ${pytorch.split('+')[0]} at its best, replayed as a graph`),
+    text(LEFT + 244, 75, 'PyTorch at its best, replayed as a graph'),
     ...grid,
     ...bars,
   ];

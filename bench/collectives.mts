@@ -1,6 +1,6 @@
 // Times all-gather, all-reduce and reduce-scatter by size, on every rank of `warpstep run --nproc N`.
 import * as ws from 'warpstep';
-import { describeRun, parseCommand, runCommand, select, writeJson } from './harness/command.mjs';
+import { describeRun, numberOption, parseCommand, runCommand, select, writeJson } from './harness/command.mjs';
 import { figure, printTables } from './harness/format.mjs';
 import { timeBatches } from './harness/timing.mjs';
 import { expectValues, readElements, sampleIndices, withTensors } from './workloads/check.mjs';
@@ -110,9 +110,7 @@ await runCommand(async () => {
   const { values: options, positionals } = parseCommand(USAGE, { 'max-mib': { type: 'string' } });
   const collectives = select(COLLECTIVES, positionals);
   const usualMiB = options.smoke ? 1 / 256 : ws.defaultDevice() === 'cpu' ? 16 : 1024;
-  const largest = Number(options['max-mib'] ?? usualMiB) * 2 ** 20;
-  if (!Number.isFinite(largest) || largest < SMALLEST_BYTES)
-    throw new Error(`--max-mib takes a number of at least 0.001, not "${options['max-mib']}"`);
+  const largest = (numberOption('--max-mib', options['max-mib'], 0.001) ?? usualMiB) * 2 ** 20;
 
   const group = await ws.initProcessGroup();
   const rows = [];
@@ -132,6 +130,6 @@ await runCommand(async () => {
     ...[calledUs, replayedUs].map(figure),
     ...[algorithmBandwidth, busBandwidth].map((bandwidth) => (bandwidth / 1e9).toFixed(3)),
   ]);
-  printTables({ all: [['Collective', 'Bytes', 'Called µs', 'Replayed µs', 'Algorithm GB/s', 'Bus GB/s'], ...cells] });
+  printTables([[['Collective', 'Bytes', 'Called µs', 'Replayed µs', 'Algorithm GB/s', 'Bus GB/s'], ...cells]]);
   return [];
 });

@@ -1,8 +1,10 @@
 // What bench/run.mts records, what follows from it, and its tables. The JSON holds only measurements and targets.
-import { figure, mebibytes, percent, type Table, times, verdict } from './harness/format.mjs';
-import type { PeerResult, Variant } from './harness/peer.mjs';
-import type { Target } from './rows.mjs';
+import type { RunDescription } from './harness/command.mjs';
+import { figure, mebibytes, percent, ratioOf, type Table, times, verdict } from './harness/format.mjs';
 import type { Figures } from './harness/measure.mjs';
+import { bestBy, type PeerResult } from './harness/peer.mjs';
+import type { Target } from './rows.mjs';
+import type { StepResult } from './step-results.mjs';
 
 export interface RowResult {
   name: string;
@@ -14,9 +16,10 @@ export interface RowResult {
   peer?: PeerResult;
 }
 export interface Results {
-  run: ReturnType<typeof import('./harness/command.mjs').describeRun> & { pytorch?: string };
+  run: RunDescription;
   /** In bytes per second. */
   copyBandwidth: { ours: number; peer?: number };
+  steps: StepResult[];
   rows: RowResult[];
 }
 
@@ -26,17 +29,8 @@ const MOST_SLOWER_THAN_PYTORCH = 1.05;
 /** The better of the two copies, so that a slow one of ours cannot flatter us. */
 export const floorBandwidth = ({ copyBandwidth: { ours, peer = 0 } }: Results) => Math.max(ours, peer);
 
-const ratioOf = (a: number | undefined, b: number | undefined): number | undefined =>
-  a === undefined || b === undefined ? undefined : a / b;
-
-export const bestBy = (variants: Variant[], key: 'calledUs' | 'replayedUs' | 'extraBytes'): Variant | undefined =>
-  variants
-    .filter((variant) => variant[key] !== undefined)
-    .sort((a, b) => Number(a[key]) - Number(b[key]))
-    .at(0);
-
 /** Each of PyTorch's figures is the best of any variant. Whatever needs a figure that is missing is undefined. */
-function assessRow(row: RowResult, bandwidth: number) {
+export function assessRow(row: RowResult, bandwidth: number) {
   const { ours, peer: { variants = [] } = {} } = row;
   const fastestReplay = bestBy(variants, 'replayedUs');
   const us = {
@@ -65,6 +59,8 @@ function assessRow(row: RowResult, bandwidth: number) {
   };
 }
 
+export type AssessedRow = ReturnType<typeof assessRow>;
+
 export const assess = (results: Results) => results.rows.map((row) => assessRow(row, floorBandwidth(results)));
 
 function describeTarget({ ours, versus, ratio }: Target): string {
@@ -73,8 +69,7 @@ function describeTarget({ ours, versus, ratio }: Target): string {
 }
 
 /** Times are in microseconds. */
-export function tablesOf(results: Results): Record<'speed' | 'cost' | 'adam-default' | 'sync-batch-norm', Table> {
-  const rows = assess(results);
+export function tablesOf(rows: AssessedRow[]): Record<'speed' | 'cost' | 'adam-default' | 'sync-batch-norm', Table> {
   return {
     speed: [
       ['Workload', 'Floor', 'Called', 'Replayed', 'PyTorch', 'PT replayed', 'Target', 'Reached', 'Met', 'Within 5%'],

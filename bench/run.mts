@@ -1,18 +1,36 @@
 // Measures every workload in rows.mts against its floor and against PyTorch on the same card.
+import { execFile } from 'node:child_process';
+import { fileURLToPath } from 'node:url';
 import * as ws from 'warpstep';
-import { describeRun, parseCommand, requireGpu, runCommand, select, sizing, writeJson } from './harness/command.mjs';
+import {
+  describeRun,
+  numberOption,
+  parseCommand,
+  PEER_OPTIONS,
+  PEER_USAGE,
+  requireGpu,
+  runCommand,
+  select,
+  sizing,
+  writeJson,
+} from './harness/command.mjs';
 import { printTables, terabytesPerSecond } from './harness/format.mjs';
 import { bandwidthOf, FLOOR_COPY, measureCalled, measureFully, messageOf } from './harness/measure.mjs';
-import { measurePeer } from './harness/peer.mjs';
-import { type Pace, PACES } from './harness/timing.mjs';
-import { assess, bestBy, floorBandwidth, type Results, type RowResult, tablesOf } from './results.mjs';
-import { type Row, ROWS } from './rows.mjs';
+import { bestBy, compilePeer, errorOf, measurePeer } from './harness/peer.mjs';
+import { type Pace, paceFor, PACES } from './harness/timing.mjs';
+import { assess, floorBandwidth, type Results, type RowResult, tablesOf } from './results.mjs';
+import { type Row, ROWS, STEP_ROWS, type StepRow } from './rows.mjs';
+import { assessStep, type StepFigures, type StepResult, stepTable, stepTargetsTable } from './step-results.mjs';
+import { shrinkStep } from './workloads/index.mjs';
 
 const USAGE = `Usage: node bench/run.mjs [PATTERN...] [options]
 Exits with 1 if a workload throws or gives a wrong result, or PyTorch gives no figure. A missed target is only shown.
-  PATTERN        only the workloads whose name matches this regular expression
-  --no-peer      leave out PyTorch
-  --python PATH  the Python that has PyTorch (python3)`;
+  PATTERN        only the workloads whose name matches this regular expression; "training" picks the whole steps
+  --seconds S    how long each figure is timed for (1)
+  --compile-only time nothing: compile PyTorch's side, so that a later run finds it in PyTorch's cache
+${PEER_USAGE}`;
+
+const STEP_PROGRAM = fileURLToPath(new URL('step.mjs', import.meta.url));
 
 async function measureRow({ name, spec, targets }: Row, pace: Pace): Promise<RowResult> {
   try {
@@ -24,54 +42,78 @@ async function measureRow({ name, spec, targets }: Row, pace: Pace): Promise<Row
   }
 }
 
+const measureStep = ({ name, target }: StepRow, flags: string[]) =>
+  new Promise<StepResult>((resolve) => {
+    execFile(process.execPath, [STEP_PROGRAM, name, ...flags], (failure, stdout, stderr) => {
+      if (failure) resolve({ name, target, error: stderr.trim() || `it ended with ${failure.signal ?? failure.code}` });
+      else resolve({ name, target, ours: JSON.parse(stdout) as StepFigures });
+    });
+  });
+
 function print(results: Results) {
   const { run, copyBandwidth } = results;
-  const peerCopy = copyBandwidth.peer ? `, PyTorch ${run.pytorch} ${terabytesPerSecond(copyBandwidth.peer)}` : '';
-  console.log(`${run.card}${run.smoke ? ', smoke run' : ''}. Times in µs; PT is PyTorch.`);
+  const peerCopy = copyBandwidth.peer ? `, PyTorch ${run.pytorch ?? ''} ${terabytesPerSecond(copyBandwidth.peer)}` : '';
+  console.log(`${run.card}${run.smoke ? ', smoke run' : ''}. Times in µs unless stated; PT is PyTorch.`);
   console.log(
     `Floor ${terabytesPerSecond(floorBandwidth(results))} (copy: ours ${terabytesPerSecond(copyBandwidth.ours)}${peerCopy})`,
   );
-  printTables(tablesOf(results));
+  const [steps, rows] = [results.steps.map(assessStep), assess(results)];
+  printTables([stepTable(steps), stepTargetsTable(steps), ...Object.values(tablesOf(rows))]);
 
-  const rows = assess(results);
-  const skipped = rows.flatMap(({ name, peer }) =>
+  const skipped = [...steps, ...rows].flatMap(({ name, peer }) =>
     (peer?.variants ?? []).flatMap(({ name: variant, error }) => (error ? [`${name}, ${variant}: ${error}`] : [])),
   );
-  for (const note of skipped.slice(0, 3)) console.log(`PyTorch variant failed: ${note.slice(0, 160)}`);
+  for (const note of skipped.slice(0, 3)) console.log(`PyTorch variant failed: ${note}`);
   if (skipped.length > 3) console.log(`and ${skipped.length - 3} more; --json keeps them all`);
-  const count = (met: boolean | undefined) => rows.filter((row) => row.met === met).length;
+  const verdicts = [...steps.flatMap(({ met }) => Object.values(met)), ...rows.map(({ met }) => met)];
+  const count = (wanted: boolean | undefined) => verdicts.filter((met) => met === wanted).length;
   console.log(`\nTargets: ${count(true)} met, ${count(false)} missed, ${count(undefined)} not judged`);
 }
 
 await runCommand(async () => {
   const { values: options, positionals } = parseCommand(USAGE, {
-    'no-peer': { type: 'boolean' },
-    python: { type: 'string', default: 'python3' },
+    ...PEER_OPTIONS,
+    seconds: { type: 'string' },
+    'compile-only': { type: 'boolean' },
   });
-  const sized = sizing(options.smoke);
-  const rows = select(ROWS, positionals).map((row) => ({ ...row, spec: sized(row.spec) }));
-  requireGpu(options.smoke);
-  const pace = options.smoke ? PACES.smoke : PACES.thorough;
+  const { smoke, json, python } = options;
+  const chosen = new Set(select([...STEP_ROWS, ...ROWS], positionals));
+  const sized = sizing(smoke);
+  const rows = ROWS.filter((row) => chosen.has(row)).map((row) => ({ ...row, spec: sized(row.spec) }));
+  const steps = STEP_ROWS.filter((row) => chosen.has(row));
+  const specs = [...steps.map(({ spec }) => (smoke ? shrinkStep(spec) : spec)), ...rows.map(({ spec }) => spec)];
+  const seconds = numberOption('--seconds', options.seconds, 0) ?? 1;
+  const pace = smoke ? PACES.smoke : paceFor(seconds);
+  requireGpu(smoke);
+  const device = ws.defaultDevice();
+  if (options['compile-only']) return compilePeer(specs, { python, device });
 
+  const stepResults = [];
+  for (const step of steps) stepResults.push(await measureStep(step, [smoke ? '--smoke' : `--seconds=${seconds}`]));
   const floorCopy = sized(FLOOR_COPY);
   const copied = await measureCalled(floorCopy, pace);
-  const results: Results = { run: describeRun(options.smoke), copyBandwidth: { ours: bandwidthOf(copied) }, rows: [] };
+  const results: Results = {
+    run: { ...describeRun(smoke), seconds },
+    copyBandwidth: { ours: bandwidthOf(copied) },
+    steps: stepResults,
+    rows: [],
+  };
   for (const row of rows) results.rows.push(await measureRow(row, pace));
-  const failures = results.rows.flatMap(({ name, error }) => (error ? [`${name}: ${error}`] : []));
-  writeJson(options.json, results);
+  const all = [...results.steps, ...results.rows];
+  const failures = all.flatMap(({ name, error }) => (error ? [`${name}: ${error}`] : []));
+  writeJson(json, results);
 
   if (!options['no-peer']) {
-    const specs = [floorCopy, ...rows.map(({ spec }) => spec)];
-    const [peerCopy, ...peers] = await measurePeer(specs, { python: options.python, device: ws.defaultDevice(), pace });
+    const [peerCopy, ...peers] = await measurePeer([floorCopy, ...specs], pace, { python, device });
     const copyUs = Math.min(
       ...peerCopy.variants.flatMap(({ calledUs, replayedUs }) => [calledUs ?? Infinity, replayedUs ?? Infinity]),
     );
     if (copyUs < Infinity) results.copyBandwidth.peer = bandwidthOf({ ...copied, calledUs: copyUs });
     results.run.pytorch = peerCopy.version;
-    for (const [i, peer] of peers.entries()) results.rows[i].peer = peer;
+    for (const [i, peer] of peers.entries()) all[i].peer = peer;
     const missing = [peerCopy, ...peers].filter(({ variants }) => !bestBy(variants, 'calledUs'));
-    failures.push(...new Set(missing.map(({ error, variants }) => `PyTorch: ${error ?? variants[0].error}`)));
-    writeJson(options.json, results);
+    failures.push(...new Set(missing.map((peer) => `PyTorch: ${errorOf(peer) ?? 'no figure'}`)));
+    writeJson(json, results);
   }
   print(results);
   return failures;

@@ -1,43 +1,136 @@
-// Times hundreds of neighbouring shapes against their floors, and one row of each op at ten times its size.
-import { describeRun, parseCommand, requireGpu, runCommand, select, sizing, writeJson } from './harness/command.mjs';
+// Times every public op, and the shapes around the rows of rows.mts, against their floors and PyTorch eager.
+import { randomInt } from 'node:crypto';
+import * as ws from 'warpstep';
+import {
+  describeRun,
+  numberOption,
+  parseCommand,
+  PEER_OPTIONS,
+  PEER_USAGE,
+  requireGpu,
+  runCommand,
+  select,
+  sizing,
+  writeJson,
+} from './harness/command.mjs';
 import { printTables, terabytesPerSecond } from './harness/format.mjs';
-import { bandwidthOf, type Called, FLOOR_COPY, measureCalled, messageOf } from './harness/measure.mjs';
-import { PACES } from './harness/timing.mjs';
-import { CASES, GROWTH_CASES } from './sweep-cases.mjs';
-import { GROWTH, type SweepResults, sweepTablesOf } from './sweep-results.mjs';
-import { enlarge, type Spec } from './workloads/index.mjs';
+import { bandwidthOf, FLOOR_COPY, measureCalled, messageOf } from './harness/measure.mjs';
+import { bestBy, errorOf, PeerWorker } from './harness/peer.mjs';
+import { type Pace, PACES } from './harness/timing.mjs';
+import type { Case } from './sweep/builder.mjs';
+import { callCases } from './sweep/calls.mjs';
+import { GROWTH_CASES, NEIGHBOURS } from './sweep/neighbours.mjs';
+import {
+  type CaseResult,
+  GROWTH,
+  growthTable,
+  judgeAll,
+  summaryTable,
+  type SweepResults,
+  worstTable,
+} from './sweep/results.mjs';
+import { type Argument, replaceTensors, tensorSpecsIn } from './workloads/arguments.mjs';
+import { uniformFrom } from './workloads/data.mjs';
+import { enlarge, shrink, type Spec } from './workloads/index.mjs';
 
 const USAGE = `Usage: node bench/sweep.mjs [PATTERN...] [options]
-Exits with 1 if a case throws or gives a wrong result. A slow case is only shown.
-  PATTERN        only the cases whose name matches this regular expression, such as "softmax f16" or "growth"
-  --all          list every case, not only the slowest`;
+Exits with 1 if a case throws or gives a wrong result. A slow case is only shown. If interrupted, it reports what it has.
+  PATTERN        only the cases whose name matches this regular expression, such as "^softmax gradient" or "growth"
+  --seed N       draws the shapes of an earlier run again
+  --quick        shorter timings of every large call, and of a sample of the other cases
+  --all          list every case, not only the worst
+${PEER_USAGE}`;
 
 const LISTED = 80;
+const QUICK_SAMPLE = { calls: 0.15, neighbours: 0.05 };
+
+/** The smallest calls come first, so that V8 has optimised the code by the time that the host could slow a large one. */
+function listCases(seed: number, { smoke, quick }: { smoke: boolean; quick: boolean }): Case[] {
+  if (smoke) return [...callCases('tiny', seed), ...NEIGHBOURS.map((one) => ({ ...one, spec: shrink(one.spec) }))];
+  const uniform = uniformFrom(seed);
+  const sample = (cases: Case[], share: number) => cases.filter(() => !quick || uniform() < share);
+  return [
+    ...sample([...callCases('tiny', seed), ...callCases('medium', seed)], QUICK_SAMPLE.calls),
+    ...callCases('large', seed),
+    ...sample(NEIGHBOURS, QUICK_SAMPLE.neighbours),
+  ];
+}
+
+/** The same call on clean data, if it has bad data. */
+function cleanTwinOf(spec: Spec): Spec | undefined {
+  if (spec.op !== 'call' || !tensorSpecsIn(spec.args).some(({ bad }) => bad)) return undefined;
+  return { ...spec, args: replaceTensors(spec.args, (tensor) => ({ ...tensor, bad: undefined })) as Argument[] };
+}
+
+async function measureCase({ spec, ...labels }: Case, pace: Pace): Promise<CaseResult> {
+  const clean = cleanTwinOf(spec);
+  const cleanUs = clean && (await measureCalled(clean, pace)).calledUs;
+  return { ...labels, ...(await measureCalled(spec, pace)), cleanUs };
+}
 
 await runCommand(async () => {
-  const { values: options, positionals } = parseCommand(USAGE, { all: { type: 'boolean' } });
-  const chosen = new Set(select([...CASES, ...GROWTH_CASES], positionals));
+  const { values: options, positionals } = parseCommand(USAGE, {
+    ...PEER_OPTIONS,
+    seed: { type: 'string' },
+    quick: { type: 'boolean', default: false },
+    all: { type: 'boolean' },
+  });
+  const seed = Math.floor(numberOption('--seed', options.seed, 0) ?? randomInt(1e6));
+  const [cases, growthCases] = [listCases(seed, options), options.quick ? [] : GROWTH_CASES];
+  const chosen = new Set(select([...cases, ...growthCases], positionals));
   requireGpu(options.smoke);
   const sized = sizing(options.smoke);
-  const pace = options.smoke ? PACES.smoke : PACES.brisk;
+  const pace = PACES[options.smoke ? 'smoke' : options.quick ? 'quick' : 'brisk'];
 
-  const copyBandwidth = bandwidthOf(await measureCalled(sized(FLOOR_COPY), options.smoke ? pace : PACES.thorough));
-  const results: SweepResults = { run: describeRun(options.smoke), copyBandwidth, cases: [], growth: [], failures: [] };
-  const attempt = (name: string, spec: Spec): Promise<Called | undefined> =>
-    measureCalled(spec, pace).catch((error: unknown) => void results.failures.push(`${name}: ${messageOf(error)}`));
+  const copyBandwidth = bandwidthOf(await measureCalled(sized(FLOOR_COPY), options.smoke ? pace : PACES.brisk));
+  const run = describeRun(options.smoke);
+  const results: SweepResults = { run, seed, copyBandwidth, cases: [], growth: [], failures: [] };
+  // Python starts now, and imports PyTorch while our cases run.
+  const peer = options['no-peer'] ? undefined : new PeerWorker(options.python, ws.defaultDevice());
+  const interruption = new AbortController();
+  for (const signal of ['SIGINT', 'SIGTERM'])
+    process.once(signal, () => {
+      interruption.abort();
+    });
+  async function attempt(name: string, measure: () => Promise<unknown>) {
+    if (interruption.signal.aborted) return;
+    await measure().catch((error: unknown) => results.failures.push(`${name}: ${messageOf(error)}`));
+  }
 
-  for (const { name, family, spec } of CASES.filter((one) => chosen.has(one))) {
-    const figures = await attempt(name, sized(spec));
-    if (figures) results.cases.push({ name, family, ...figures });
+  const forPeer = new Map<CaseResult, Spec>();
+  for (const one of cases.filter((one) => chosen.has(one))) {
+    await attempt(one.name, async () => {
+      const result = await measureCase(one, pace);
+      results.cases.push(result);
+      // A bad label would be a device assert in PyTorch.
+      if (result.cleanUs === undefined) forPeer.set(result, one.spec);
+    });
   }
-  for (const { name, spec } of GROWTH_CASES.filter((one) => chosen.has(one))) {
-    const usual = await attempt(name, sized(spec));
-    const grown = usual && (await attempt(name, enlarge(sized(spec), GROWTH)));
-    if (usual && grown) results.growth.push({ name, calledUs: usual.calledUs, grownUs: grown.calledUs });
+  for (const { name, spec } of growthCases.filter((one) => chosen.has(one))) {
+    await attempt(name, async () => {
+      const { calledUs } = await measureCalled(sized(spec), pace);
+      const grown = await measureCalled(enlarge(sized(spec), GROWTH), pace);
+      results.growth.push({ name, calledUs, grownUs: grown.calledUs });
+    });
   }
+  writeJson(options.json, results);
+
+  for (const [result, spec] of forPeer) {
+    if (!peer || peer.ended) break;
+    await attempt(`${result.name}, in PyTorch`, async () => {
+      const answer = await peer.measure(spec, pace, { eagerOnly: true });
+      run.pytorch ??= answer.version;
+      result.peerUs = bestBy(answer.variants, 'calledUs')?.calledUs;
+      if (result.peerUs === undefined) throw new Error(errorOf(answer));
+    });
+  }
+  await peer?.close();
+  if (interruption.signal.aborted) results.failures.unshift('interrupted before every case was timed');
 
   writeJson(options.json, results);
-  console.log(`${results.run.card}${options.smoke ? ', smoke run' : ''}. Floor ${terabytesPerSecond(copyBandwidth)}`);
-  printTables(sweepTablesOf(results, options.all ? Infinity : LISTED));
+  const heading = `${run.card}${options.smoke ? ', smoke run' : ''}, --seed ${seed}`;
+  console.log(`${heading}. Floor ${terabytesPerSecond(copyBandwidth)}`);
+  const judged = judgeAll(results);
+  printTables([worstTable(judged, options.all ? Infinity : LISTED), summaryTable(judged), growthTable(results)]);
   return results.failures;
 });

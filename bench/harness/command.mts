@@ -11,6 +11,14 @@ const COMMON_OPTIONS = {
   smoke: { type: 'boolean', default: false },
 } as const;
 
+export const PEER_OPTIONS = {
+  'no-peer': { type: 'boolean' },
+  python: { type: 'string', default: 'python3' },
+} as const;
+
+export const PEER_USAGE = `  --no-peer      leave out PyTorch
+  --python PATH  the Python that has PyTorch and torchvision (python3)`;
+
 const COMMON_USAGE = `  --json FILE    also write the figures to FILE
   --smoke        tiny shapes on any device: shows that it runs, not how fast`;
 
@@ -21,6 +29,14 @@ export function parseCommand<T extends NonNullable<ParseArgsConfig['options']>>(
     process.exit(0);
   }
   return parseArgs({ allowPositionals: true, options: { ...COMMON_OPTIONS, ...options } });
+}
+
+export function numberOption(name: string, text: string | undefined, least: number): number | undefined {
+  if (text === undefined) return undefined;
+  const value = text.trim() === '' ? NaN : Number(text);
+  if (!Number.isFinite(value) || value < least)
+    throw new Error(`${name} takes a number of at least ${least}, not "${text}"`);
+  return value;
 }
 
 /** The items whose name matches any of the patterns; all of them if there are none. */
@@ -38,7 +54,17 @@ export function requireGpu(smoke: boolean) {
 
 export const sizing = (smoke: boolean): typeof shrink => (smoke ? shrink : (spec) => spec);
 
-export function describeRun(smoke: boolean) {
+export interface RunDescription {
+  card: string;
+  node: string;
+  pytorch?: string;
+  date: string;
+  smoke: boolean;
+  /** How long each figure was timed for. */
+  seconds?: number;
+}
+
+export function describeRun(smoke: boolean): RunDescription {
   return { card: ws.deviceName(), node: process.version, date: new Date().toISOString().slice(0, 10), smoke };
 }
 

@@ -13,6 +13,15 @@ export const times = (ratio: number | undefined) => optional(ratio, (x) => `${x.
 
 export const mebibytes = (bytes: number | undefined) => optional(bytes, (x) => figure(x / 2 ** 20));
 
+export const gibibytes = (bytes: number | undefined) => optional(bytes, (x) => `${(x / 2 ** 30).toFixed(2)} GiB`);
+
+export const milliseconds = (us: number | undefined) => optional(us, (x) => (x / 1000).toFixed(2));
+
+export const seconds = (value: number | undefined) => optional(value, (x) => `${x.toFixed(1)} s`);
+
+export const ratioOf = (a: number | undefined, b: number | undefined) =>
+  a === undefined || b === undefined ? undefined : a / b;
+
 export const verdict = (met: boolean | undefined) => (met === undefined ? '-' : met ? 'yes' : 'NO');
 
 export const terabytesPerSecond = (bytesPerSecond: number) => `${(bytesPerSecond / 1e12).toFixed(3)} TB/s`;
@@ -23,8 +32,8 @@ function padded(table: Table): Table {
 }
 
 /** Prints the tables that have rows. */
-export function printTables(tables: Record<string, Table>) {
-  for (const table of Object.values(tables).filter(({ length }) => length > 1))
+export function printTables(tables: Table[]) {
+  for (const table of tables.filter(({ length }) => length > 1))
     console.log(['', ...padded(table).map((row) => row.join('  '))].join('\n'));
 }
 

@@ -1,7 +1,7 @@
 // Builds a workload, checks its result and measures it.
 import * as ws from 'warpstep';
 import { createWorkload, type Spec, type Workload } from '../workloads/index.mjs';
-import { type Pace, timeCalls, timeHost, timeReplays } from './timing.mjs';
+import { type Pace, repeat, timeCalls, timeHost, timeReplays } from './timing.mjs';
 
 export interface Called {
   bytes?: number;
@@ -14,15 +14,23 @@ export const FLOOR_COPY: Spec = { op: 'copy', shape: [2 ** 28], from: 'float32',
 
 export const messageOf = (error: unknown): string => (error instanceof Error ? error.message : String(error));
 
+/** Waits, and drops the late errors of a workload that has bad labels on purpose. */
+async function waitPastFaults() {
+  await ws.synchronize().catch((error: unknown) => {
+    if (!(error instanceof ws.WarpstepError && /^ERR_INVALID_/.test(error.code))) throw error;
+  });
+}
+
 async function withChecked<T>(spec: Spec, measure: (workload: Workload) => Promise<T>) {
   const workload = ws.scope(() => createWorkload(spec));
   try {
-    await workload.check();
+    await workload.check?.();
     const figures = await measure(workload);
     await workload.checkAfterTiming?.();
     return figures;
   } finally {
     for (const resource of workload.held) resource.dispose();
+    if (workload.faults) await waitPastFaults();
   }
 }
 
@@ -46,11 +54,14 @@ async function peakExtraBytes(run: () => void) {
 }
 
 export const measureCalled = (spec: Spec, pace: Pace): Promise<Called> =>
-  withChecked(spec, async ({ bytes, run }) => ({ bytes, calledUs: await timeCalls(run, pace) }));
+  withChecked(spec, async ({ bytes, run, faults, warmUpCalls = 0 }) => {
+    if (pace.warmUpMs > 0) repeat(run, warmUpCalls);
+    return { bytes, calledUs: await timeCalls(run, pace, faults ? waitPastFaults : undefined) };
+  });
 
 export const measureFully = (spec: Spec, pace: Pace): Promise<Figures> =>
   withChecked(spec, async ({ bytes, run, capturable = true, warmUpCalls = 0 }) => {
-    if (pace.warmUpMs > 0) for (let i = 0; i < warmUpCalls; i++) run();
+    if (pace.warmUpMs > 0) repeat(run, warmUpCalls);
     const calledUs = await timeCalls(run, pace);
     return {
       bytes,

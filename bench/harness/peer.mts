@@ -3,37 +3,54 @@ import { spawn } from 'node:child_process';
 import { availableParallelism } from 'node:os';
 import { createInterface } from 'node:readline';
 import { fileURLToPath } from 'node:url';
-import { messageOf } from './measure.mjs';
-import type { Spec } from '../workloads/index.mjs';
+import type { Spec, StepSpec } from '../workloads/index.mjs';
 import type { Pace } from './timing.mjs';
 
+/** One way to write a workload in PyTorch. */
 export interface Variant {
   name: string;
   calledUs?: number;
   replayedUs?: number;
+  /** The peak of one call beyond its inputs and state. */
   extraBytes?: number;
+  /** The peak of one call, with all that the process holds. */
+  peakBytes?: number;
   error?: string;
 }
+
 export interface PeerResult {
   version?: string;
   variants: Variant[];
   error?: string;
 }
 
+type PeerSpec = Spec | StepSpec;
+
 const SCRIPT = fileURLToPath(new URL('../peer/main.py', import.meta.url));
-const COMPILE_LIMIT_MS = 150_000;
-const MEASURE_LIMIT_MS = 60_000;
+const COMPILE_LIMIT_MS = 400_000;
+const MEASURE_LIMIT_MS = 120_000;
+// A whole model compiles to hundreds of kernels.
+const STEP_COMPILE_THREADS = Math.max(1, Math.min(6, availableParallelism() >> 1));
+
+export const bestBy = (variants: Variant[], key: 'calledUs' | 'replayedUs' | 'extraBytes'): Variant | undefined =>
+  variants
+    .filter((variant) => variant[key] !== undefined)
+    .sort((a, b) => Number(a[key]) - Number(b[key]))
+    .at(0);
+
+export const errorOf = ({ error, variants }: PeerResult) => error ?? variants.find((one) => one.error)?.error;
 
 /** One Python process, which answers each line of JSON with another. */
-class Worker {
-  #child;
-  #answers;
+export class PeerWorker {
+  readonly #child;
+  readonly #answers;
+  readonly #closed: Promise<unknown>;
   #log = '';
   ended = false;
-  readonly closed: Promise<unknown>;
 
-  constructor(python: string, device: string) {
-    this.#child = spawn(python, [SCRIPT, device]);
+  constructor(python: string, device: string, compileThreads = 1) {
+    const env = { TORCHINDUCTOR_COMPILE_THREADS: String(compileThreads), ...process.env };
+    this.#child = spawn(python, [SCRIPT, device], { env });
     this.#answers = createInterface({ input: this.#child.stdout })[Symbol.asyncIterator]();
     this.#child.stderr.on('data', (text: Buffer) => {
       this.#log = (this.#log + text.toString()).slice(-2000);
@@ -41,10 +58,10 @@ class Worker {
     this.#child.on('error', (error) => (this.#log = error.message));
     // A worker that has gone shows as a missing answer, with the end of its stderr.
     this.#child.stdin.on('error', () => undefined);
-    this.closed = new Promise((resolve) => this.#child.on('close', resolve));
+    this.#closed = new Promise((resolve) => this.#child.on('close', resolve));
   }
 
-  async ask(request: object, limitMs: number): Promise<PeerResult> {
+  async #ask(request: object, limitMs: number): Promise<PeerResult> {
     const timer = setTimeout(() => {
       this.#log = `no answer in ${limitMs / 1000} s`;
       this.#child.kill('SIGKILL');
@@ -52,53 +69,78 @@ class Worker {
     this.#child.stdin.write(`${JSON.stringify(request)}\n`);
     const answer = await this.#answers.next();
     clearTimeout(timer);
-    if (answer.done) {
-      this.ended = true;
-      await this.closed;
-      return { variants: [], error: `the PyTorch peer ended: ${this.#log.trim().split('\n').at(-1) ?? ''}` };
-    }
-    const result: unknown = JSON.parse(answer.value);
-    return result as PeerResult;
+    if (!answer.done) return JSON.parse(answer.value) as PeerResult;
+    this.ended = true;
+    await this.#closed;
+    const reason = this.#log.trim().split('\n').at(-1) ?? '';
+    const remedy = 'name another Python with --python, or pass --no-peer';
+    return { variants: [], error: `the PyTorch peer ended: ${reason}; ${remedy}` };
+  }
+
+  /** The answer lists the variants that failed. */
+  compile(specs: PeerSpec[]) {
+    return this.#ask({ compile: specs }, COMPILE_LIMIT_MS * Math.max(1, specs.length));
+  }
+
+  measure(spec: PeerSpec, pace: Pace, { eagerOnly = false } = {}) {
+    return this.#ask({ measure: spec, pace, eagerOnly }, MEASURE_LIMIT_MS);
   }
 
   close() {
     this.#child.stdin.end();
-    return this.closed;
+    return this.#closed;
   }
 }
 
 /** Whether torch.compile can beat PyTorch's own kernels. A plain cast is at the floor, and the optimizers are fused. */
-const gainsByCompiling = (spec: Spec) =>
+const gainsByCompiling = (spec: PeerSpec) =>
   spec.op === 'copy' ? spec.permute !== undefined : spec.op !== 'adam' && spec.op !== 'upload';
 
+/** The specs of each worker. A whole step has a process to itself, so that its peak memory is its own. */
+function shareOut(specs: PeerSpec[]): PeerSpec[][] {
+  const steps = specs.filter(({ op }) => op === 'step');
+  const compiled = specs.filter((spec) => spec.op !== 'step' && gainsByCompiling(spec));
+  const count = Math.max(1, availableParallelism() - 1);
+  return [
+    ...steps.map((spec) => [spec]),
+    ...Array.from({ length: count }, (_, worker) => compiled.filter((_, i) => i % count === worker)),
+    specs.filter((spec) => !gainsByCompiling(spec)),
+  ].filter(({ length }) => length > 0);
+}
+
+interface PeerOptions {
+  python: string;
+  device: string;
+}
+
+const startFor = ([spec]: PeerSpec[], { python, device }: PeerOptions) =>
+  new PeerWorker(python, device, spec.op === 'step' ? STEP_COMPILE_THREADS : 1);
+
+/** Fills PyTorch's cache of compiled code, and gives the failures. */
+export async function compilePeer(specs: PeerSpec[], options: PeerOptions): Promise<string[]> {
+  const answers = await Promise.all(
+    shareOut(specs.filter(gainsByCompiling)).map((share) => {
+      const worker = startFor(share, options);
+      return worker.compile(share).finally(() => worker.close());
+    }),
+  );
+  return answers.flatMap((answer) => errorOf(answer) ?? []);
+}
+
 /** One result for each spec. */
-export async function measurePeer(
-  specs: Spec[],
-  { python, device, pace }: { python: string; device: string; pace: Pace },
-): Promise<PeerResult[]> {
-  const toCompile = specs.filter(gainsByCompiling);
-  const count = Math.min(toCompile.length, Math.max(1, availableParallelism() - 1));
-  // The last worker takes what is not compiled.
-  const workers = Array.from({ length: count + 1 }, () => new Worker(python, device));
-  const slotOf = (spec: Spec) => (toCompile.includes(spec) ? toCompile.indexOf(spec) % count : count);
+export async function measurePeer(specs: PeerSpec[], pace: Pace, options: PeerOptions): Promise<PeerResult[]> {
+  const shares = shareOut(specs);
+  const workers = shares.map((share) => startFor(share, options));
   try {
-    const started = await Promise.all(
-      workers.map((worker, slot) => {
-        const compile = toCompile.filter((spec) => slotOf(spec) === slot);
-        return worker.ask({ compile }, COMPILE_LIMIT_MS * Math.max(1, compile.length));
-      }),
-    );
-    if (workers[count].ended)
-      throw new Error(`${started[count].error ?? ''}; name another Python with --python, or pass --no-peer`);
+    const compiled = await Promise.all(workers.map((worker, i) => worker.compile(shares[i].filter(gainsByCompiling))));
+    if (workers.every(({ ended }) => ended)) return specs.map(() => compiled[0]);
     const results = [];
     for (const spec of specs) {
-      const slot = slotOf(spec);
-      if (workers[slot].ended) workers[slot] = new Worker(python, device);
-      results.push(await workers[slot].ask({ measure: spec, pace }, MEASURE_LIMIT_MS));
+      const i = shares.findIndex((share) => share.includes(spec));
+      if (workers[i].ended) workers[i] = startFor(shares[i], options);
+      results.push(await workers[i].measure(spec, pace));
     }
     return results;
-  } catch (error) {
-    return specs.map(() => ({ variants: [], error: messageOf(error) }));
   } finally {
     await Promise.all(workers.map((worker) => worker.close()));
   }

@@ -1,7 +1,7 @@
 """The PyTorch peer of bench/run.mts. Takes a device, then answers each line of JSON on stdin with one on stdout.
 
-{"compile": [spec, ...]}      builds those workloads and runs their compiled variants once
-{"measure": spec, "pace": p}  times every variant of one workload
+{"compile": [spec, ...]}      builds those workloads, runs their compiled variants once, and lists those that failed
+{"measure": spec, "pace": p}  times every variant of one workload; with "eagerOnly", calls of those not compiled
 """
 
 import gc
@@ -9,13 +9,27 @@ import json
 import os
 import sys
 
-# Workers already fill the cores, and a pool of compiler processes would disturb the timings after them.
-os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-
 import torch
 
-from timing import peak_extra_bytes, time_calls, time_replays
-from workloads import WORKLOADS
+import workloads
+from calls import call
+from steps import step
+from timing import peak_bytes, time_calls, time_replays
+
+WORKLOADS = {
+    "adam": workloads.adam,
+    "focal": workloads.focal,
+    "batchNorm": workloads.batch_norm,
+    "copy": workloads.copy,
+    "upload": workloads.upload,
+    "example": workloads.example,
+    "call": call,
+    "step": step,
+}
+
+
+def is_compiled(variant):
+    return variant.startswith("compile")
 
 
 def describe(error):
@@ -34,39 +48,46 @@ class Peer:
         # Saves every backward call a hand-over to another thread.
         torch.autograd.set_multithreading_enabled(False)
         torch.manual_seed(0)
+        # warpstep's float32 convolutions do not round their inputs to TF32 either.
+        torch.backends.cudnn.allow_tf32 = False
 
     def build(self, spec):
         return WORKLOADS[spec["op"]](spec, self.device)
 
     def compile(self, specs):
+        failures = []
         for spec in specs:
             try:
                 variants = self.prepared[json.dumps(spec)] = self.build(spec)
-            except Exception:
-                continue  # measure() builds it again, and reports why that fails.
-            for name in [name for name in variants if name.startswith("compile")]:
+            except Exception as error:
+                failures.append({"name": spec["op"], "error": describe(error)})
+                continue
+            for name in filter(is_compiled, list(variants)):
                 try:
                     variants[name]()
                 except Exception as error:
                     variants[name] = describe(error)
-        return []
+                    failures.append({"name": name, "error": variants[name]})
+        return failures
 
-    def measure(self, spec, pace):
+    def measure(self, spec, pace, eager_only):
         variants = self.prepared.pop(json.dumps(spec), None) or self.build(spec)
+        if eager_only:
+            variants = {name: run for name, run in variants.items() if not is_compiled(name)}
         results = {name: {"name": name} for name in variants}
         # Replays come last, since a failed capture can spoil whatever follows it.
-        steps = [("calledUs", lambda run: time_calls(run, pace, self.on_gpu))]
-        if self.on_gpu:
-            steps.append(("extraBytes", peak_extra_bytes))
+        measurements = [lambda run: {"calledUs": time_calls(run, pace, self.on_gpu)}]
+        if self.on_gpu and not eager_only:
+            measurements.append(peak_bytes)
             if spec["op"] != "upload":
-                steps.append(("replayedUs", lambda run: time_replays(run, pace)))
-        for key, step in steps:
+                measurements.append(lambda run: {"replayedUs": time_replays(run, pace)})
+        for measurement in measurements:
             for name, run in variants.items():
                 if isinstance(run, str):
                     results[name]["error"] = run
                 elif "error" not in results[name]:
                     try:
-                        results[name][key] = step(run)
+                        results[name].update(measurement(run))
                     except Exception as error:
                         results[name]["error"] = describe(error)
         return list(results.values())
@@ -75,9 +96,9 @@ class Peer:
         reply = {"version": torch.__version__, "variants": []}
         try:
             if "compile" in request:
-                self.compile(request["compile"])
+                reply["variants"] = self.compile(request["compile"])
             else:
-                reply["variants"] = self.measure(request["measure"], request["pace"])
+                reply["variants"] = self.measure(request["measure"], request["pace"], request["eagerOnly"])
         except Exception as error:
             reply["error"] = describe(error)
         return reply
@@ -95,9 +116,12 @@ def main():
     os.dup2(2, 1)
     peer = Peer(sys.argv[1])
     for line in sys.stdin:
-        reply = peer.answer(json.loads(line))
+        request = json.loads(line)
+        reply = peer.answer(request)
         try:
-            peer.become_idle()
+            # A collection takes longer than a case of the sweep, which has no other worker to make room for.
+            if not request.get("eagerOnly"):
+                peer.become_idle()
         finally:
             print(json.dumps(reply), file=answers, flush=True)
 

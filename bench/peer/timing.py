@@ -7,6 +7,8 @@ import time
 
 import torch
 
+FEWEST_BATCHES = 3
+
 
 class HostEvent:
     """Stands in for a CUDA event on the CPU, where every op finishes before it returns."""
@@ -43,11 +45,13 @@ def time_calls(run, pace, on_gpu):
     # The first call may load kernels or build optimizer state, so the warm-up starts after it.
     estimate = time_batches(run, 1, 1, on_gpu)
     deadline = time.perf_counter() + pace["warmUpMs"] / 1000
-    calls = 2
+    calls = 1
     while time.perf_counter() < deadline:
         estimate = time_batches(run, calls, 1, on_gpu)
         calls *= 2
-    return time_batches(run, max(1, math.ceil(pace["batchMs"] * 1000 / max(estimate, 1))), pace["batches"], on_gpu)
+    calls_per_batch = pace["batchMs"] * 1000 / max(estimate, 1)
+    batches = max(FEWEST_BATCHES, math.ceil(pace["batches"] * min(1, calls_per_batch)))
+    return time_batches(run, max(1, math.ceil(calls_per_batch)), batches, on_gpu)
 
 
 def time_replays(run, pace):
@@ -57,10 +61,11 @@ def time_replays(run, pace):
     return time_calls(graph.replay, pace, on_gpu=True)
 
 
-def peak_extra_bytes(run):
-    """The most that one call holds beyond its inputs and state."""
+def peak_bytes(run):
+    """The most that is held during one call, with and without its inputs and state."""
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     run()
-    return torch.cuda.max_memory_allocated() - before
+    peak = torch.cuda.max_memory_allocated()
+    return {"peakBytes": peak, "extraBytes": peak - before}

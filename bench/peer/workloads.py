@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+import torchvision
 from torch import nn
 
 ALPHA = 0.25
@@ -14,11 +15,13 @@ def dtype_of(name):
 
 
 def compiled(function):
+    # Every function that torch.func wraps shares one code object, and so one limit.
+    torch._dynamo.config.recompile_limit = 256
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
-def fused_adamw(parameters, device, weight_decay):
-    return torch.optim.AdamW(parameters, lr=1e-3, weight_decay=weight_decay, fused=True, capturable=device != "cpu")
+def fused_adamw(parameters, device, weight_decay, lr=1e-3):
+    return torch.optim.AdamW(parameters, lr=lr, weight_decay=weight_decay, fused=True, capturable=device != "cpu")
 
 
 def grad_scaler(device):
@@ -76,6 +79,20 @@ def masked_softmax_focal(logits, labels, gamma):
     return focus(x.logsumexp(1) - torch.where(is_label(x, labels), x, 0).sum(1), gamma)
 
 
+def torchvision_sigmoid_focal(logits, labels, gamma):
+    targets = is_label(logits, labels).to(logits.dtype)
+    return torchvision.ops.sigmoid_focal_loss(logits, targets, ALPHA, gamma, reduction="sum")
+
+
+def textbook_softmax_focal(logits, labels, gamma):
+    cross_entropy = F.cross_entropy(logits, labels, reduction="none")
+    return (ALPHA * (1 - torch.exp(-cross_entropy)) ** gamma * cross_entropy).sum()
+
+
+def in_float32(loss):
+    return lambda logits, labels, gamma: loss(logits.float(), labels, gamma)
+
+
 def focal(spec, device):
     rows, classes = spec["shape"]
     sigmoid = spec["kind"] == "sigmoid"
@@ -90,6 +107,11 @@ def focal(spec, device):
         return lambda: with_grad(logits, labels, gamma)
 
     variants = {"eager": lambda: torch.autograd.grad(loss(leaf, labels, gamma), leaf), "compile": fused(loss)}
+    # Which form compiles to the fastest code depends on the shape, so the ones that users write are timed too.
+    name, usual = ("torchvision", torchvision_sigmoid_focal) if sigmoid else ("textbook", textbook_softmax_focal)
+    variants[f"compile, {name}"] = fused(usual)
+    if logits.dtype != torch.float32:
+        variants[f"compile, {name} in float32"] = fused(in_float32(usual))
     if not sigmoid:
         variants["compile, masked"] = fused(masked_softmax_focal)
     return variants
@@ -139,7 +161,7 @@ def copy(spec, device):
     if spec["from"] == "uint8":
         source = torch.randint(256, spec["shape"], device=device, dtype=torch.uint8)
     else:
-        source = torch.randn(spec["shape"], device=device, dtype=dtype_of(spec["from"]))
+        source = torch.randn(spec["shape"], device=device).to(dtype_of(spec["from"]))
     dims, dtype = spec.get("permute"), dtype_of(spec["to"])
     view = source.permute(dims) if dims else source
     destination = torch.empty(view.shape, device=device, dtype=dtype)
@@ -189,13 +211,3 @@ def example(spec, device):
         return step
 
     return {"eager": training_step(lambda forward: forward), "compile": training_step(compiled)}
-
-
-WORKLOADS = {
-    "adam": adam,
-    "focal": focal,
-    "batchNorm": batch_norm,
-    "copy": copy,
-    "upload": upload,
-    "example": example,
-}

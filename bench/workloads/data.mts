@@ -6,13 +6,25 @@ const LABEL_PERIOD = 65521;
 
 export const sizeOf = (shape: ws.Shape): number => shape.reduce((size, extent) => size * extent, 1);
 
+/** An extent of at most 16. An odd one stays odd. */
+export const shrinkExtent = (extent: number) => (extent > 16 ? 8 + (extent % 8) : extent);
+
+/** Draws from [0, 1), by Park and Miller's generator. */
+export function uniformFrom(seed: number): () => number {
+  const modulus = 0x7fffffff;
+  let state = 1 + (seed % (modulus - 1));
+  const next = () => (state = (state * 48271) % modulus) / modulus;
+  // The first draw of a small seed is small.
+  next();
+  return next;
+}
+
 /** The same `count` integers in [0, limit) on every run. */
 export function randomIntegers(count: number, limit: number): number[] {
-  let state = 1;
-  return Array.from({ length: count }, () => {
-    state = (state * 48271) % 0x7fffffff;
-    return Math.floor((state / 0x7fffffff) * limit);
-  });
+  const uniform = uniformFrom(0);
+  const integers = [];
+  for (let i = 0; i < count; i++) integers.push(Math.floor(uniform() * limit));
+  return integers;
 }
 
 /** An unwritten tensor that starts `offset` elements into its allocation. */

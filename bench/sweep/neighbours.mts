@@ -1,16 +1,12 @@
 // The shapes around those of rows.mts, where a kernel tuned for round numbers would fall off a cliff.
-import { ROWS } from './rows.mjs';
-import { sizeOf } from './workloads/data.mjs';
-import { bytesPerElement } from './workloads/reference.mjs';
+import { type Case, nameOf } from './builder.mjs';
+import { ROWS } from '../rows.mjs';
+import { sizeOf } from '../workloads/data.mjs';
+import { bytesPerElement } from '../workloads/reference.mjs';
 import type { DType } from 'warpstep';
-import type { Spec } from './workloads/index.mjs';
+import type { Spec } from '../workloads/index.mjs';
 
 export type Loss = 'sigmoid' | 'softmax';
-export interface Case {
-  name: string;
-  family: string;
-  spec: Spec;
-}
 export interface Offsets {
   inputOffset?: number;
   outputOffset?: number;
@@ -27,14 +23,13 @@ const UNALIGNED: Offsets[] = [
 ];
 
 function named(
-  family: string,
+  kind: string,
   details: (string | false | undefined)[],
   spec: Spec,
   { inputOffset, outputOffset }: Offsets = {},
 ): Case {
-  const words = [family, ...details, inputOffset && `in+${inputOffset}`, outputOffset && `out+${outputOffset}`];
-  const name = words.filter(Boolean).join(' ').replaceAll('float8_', '').replaceAll('float', 'f');
-  return { name, family, spec };
+  const words = [kind, ...details, inputOffset && `in+${inputOffset}`, outputOffset && `out+${outputOffset}`];
+  return { name: nameOf(words), family: 'neighbours of the rows', spec };
 }
 
 /** The smallest odd count of items that moves `BYTES`. */
@@ -153,7 +148,7 @@ const transposeCases = [
   copy([8191], 'bfloat16', 'float32', SWAP),
 ];
 
-export const CASES = [
+export const NEIGHBOURS = [
   ...focalCases('sigmoid', [80]),
   ...focalCases('softmax', [19, 1000, 50257]),
   ...batchNormCases,
