@@ -1,58 +1,90 @@
 // Checks warpstep on the default device against PyTorch. The two sides exchange tensors as safetensors files.
-import { spawnSync } from 'node:child_process';
-import { mkdtempSync, rmSync } from 'node:fs';
+import { spawn } from 'node:child_process';
+import { existsSync, mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
-import { isDeepStrictEqual, parseArgs } from 'node:util';
+import { parseArgs } from 'node:util';
 import * as ws from 'warpstep';
-import { computeCases, dtypeSamples } from './cases.mjs';
+import { runCommand, select } from '../../bench/harness/command.mjs';
+import { messageOf } from '../../bench/harness/measure.mjs';
+import { computeCalls } from './calls.mjs';
+import { type Case, prefixed } from './case.mjs';
+import { computeFiles, readPythonFiles } from './files.mjs';
+import { computeKernels } from './kernels.mjs';
+import { computeResNet, computeRetinaNet, computeTransformer } from './models.mjs';
 
 const COMPARE = fileURLToPath(new URL('compare.py', import.meta.url));
 
-const contentsOf = async (tensor: ws.Tensor) => [tensor.dtype, tensor.shape, await tensor.read()];
+const SUITES = [
+  { name: 'files', compute: computeFiles },
+  { name: 'kernels', compute: computeKernels },
+  { name: 'calls', compute: computeCalls },
+  { name: 'transformer', compute: computeTransformer },
+  { name: 'resnet', compute: computeResNet },
+  { name: 'retinanet', compute: computeRetinaNet },
+];
 
-/** The names of the tensors in `expected` that the file lacks or holds differently. */
-async function misread(path: string, expected: ws.StateDict): Promise<string[]> {
-  const { tensors } = await ws.load(path);
-  const wrong = [];
-  for (const [name, tensor] of Object.entries(expected)) {
-    if (!(name in tensors) || !isDeepStrictEqual(await contentsOf(tensors[name]), await contentsOf(tensor)))
-      wrong.push(name);
+const USAGE = `Usage: node scripts/parity/check.mjs [SUITE...] [--python PATH]
+The suites are ${SUITES.map(({ name }) => name).join(', ')}. Python needs torch, torchvision and safetensors, but no GPU.`;
+
+async function saveCases(path: string, compute: () => Case[]) {
+  const { tensors, described } = ws.scope(() => {
+    const cases = compute();
+    return {
+      tensors: Object.fromEntries(cases.flatMap(({ tensors }, i) => Object.entries(prefixed(String(i), tensors)))),
+      described: JSON.stringify(cases.map(({ name, kind, settings }) => ({ name, kind, settings }))),
+    };
+  });
+  await ws.save(path, tensors, { metadata: { cases: described } });
+  for (const tensor of Object.values(tensors)) tensor.dispose();
+}
+
+/** Python compares each suite while the next is computed. Gives the failures. */
+async function compareSuites(suites: typeof SUITES, python: string, directory: string): Promise<string[]> {
+  const failures = [];
+  const child = spawn(python, [COMPARE, directory], { stdio: ['pipe', 'inherit', 'inherit'] });
+  const ended = new Promise<string[]>((resolve) => {
+    child.on('error', (error) => {
+      resolve([`cannot start ${python} (${error.message}); name a Python with --python`]);
+    });
+    child.on('close', (status) => {
+      resolve(status === 0 ? [] : ['the comparison with PyTorch']);
+    });
+  });
+  // A Python that has gone shows in its exit status.
+  child.stdin.on('error', () => undefined);
+  for (const { name, compute } of child.pid === undefined ? [] : suites) {
+    try {
+      await saveCases(join(directory, `${name}.cases`), compute);
+      child.stdin.write(`${name}.cases\n`);
+    } catch (error) {
+      failures.push(`${name}: ${messageOf(error)}`);
+    }
   }
-  return wrong;
+  child.stdin.end();
+  return [...failures, ...(await ended)];
 }
 
-async function agrees(python: string, directory: string): Promise<boolean> {
+await runCommand(async () => {
+  const { values, positionals } = parseArgs({
+    allowPositionals: true,
+    options: { python: { type: 'string', default: 'python3' }, help: { type: 'boolean' } },
+  });
+  if (values.help) {
+    console.log(USAGE);
+    return [];
+  }
+  const suites = select(SUITES, positionals);
   console.log(`warpstep on ${ws.defaultDevice()} (${ws.deviceName()})`);
-  const [ours, theirs] = ['warpstep', 'pytorch'].map((name) => join(directory, `${name}.safetensors`));
-  const samples = dtypeSamples();
-  const cases = [samples, ...computeCases()];
-  const entries = cases.flatMap(({ tensors }, i) =>
-    Object.entries(tensors).map(([key, value]) => [`${i}/${key}`, value] as const),
-  );
-  const described = cases.map(({ name, kind, settings }) => ({ name, kind, settings }));
-  await ws.save(ours, Object.fromEntries(entries), { metadata: { cases: JSON.stringify(described) } });
-
-  const { status, error } = spawnSync(python, [COMPARE, ours, theirs], { stdio: 'inherit' });
-  if (error) throw new Error(`cannot start ${python} (${error.message}); name a Python with --python`);
-  if (status !== 0) return false;
-
-  const wrong = await misread(theirs, samples.tensors);
-  if (wrong.length > 0) console.error(`MISMATCH reading Python's safetensors file: ${wrong.join(', ')}`);
-  else console.log(`read Python's safetensors file in ${Object.keys(samples.tensors).length} dtypes`);
-  return wrong.length === 0;
-}
-
-const directory = mkdtempSync(join(tmpdir(), 'warpstep-parity-'));
-try {
-  const { values } = parseArgs({ options: { python: { type: 'string', default: 'python3' } } });
-  const passed = await agrees(values.python, directory);
-  console.log(passed ? 'parity holds' : 'parity FAILED');
-  process.exitCode = passed ? 0 : 1;
-} catch (error) {
-  console.error(error instanceof Error ? error.message : error);
-  process.exitCode = 1;
-} finally {
-  rmSync(directory, { recursive: true });
-}
+  const directory = mkdtempSync(join(tmpdir(), 'warpstep-parity-'));
+  try {
+    const failures = await compareSuites(suites, values.python, directory);
+    if (existsSync(join(directory, 'samples.safetensors')))
+      await readPythonFiles(directory).catch((error: unknown) => failures.push(messageOf(error)));
+    console.log(failures.length === 0 ? 'parity holds' : 'parity FAILED');
+    return failures;
+  } finally {
+    rmSync(directory, { recursive: true });
+  }
+});

@@ -1,23 +1,10 @@
-// Runs warpstep's side of each comparison. compare.py reads `settings` and the tensors by these names.
+// The tuned kernels at sizes that reach their main paths. kernels.py is PyTorch's side.
 import * as ws from 'warpstep';
-
-export interface Case {
-  name: string;
-  kind: string;
-  settings: object;
-  tensors: ws.StateDict;
-}
+import { type Case, describe } from './case.mjs';
 
 const FLOATS: ws.DType[] = ['float64', 'float32', 'float16', 'bfloat16'];
 const ALL_FLOATS: ws.DType[] = [...FLOATS, 'float8_e5m2'];
-const DTYPES: ws.DType[] = [...ALL_FLOATS, 'int64', 'int32', 'int16', 'int8', 'uint8', 'bool', 'complex64'];
-
-const describe = (kind: string, settings: object, tensors: ws.StateDict): Case => ({
-  name: `${kind} ${JSON.stringify(settings)}`,
-  kind,
-  settings,
-  tensors,
-});
+export const DTYPES: ws.DType[] = [...ALL_FLOATS, 'int64', 'int32', 'int16', 'int8', 'uint8', 'bool', 'complex64'];
 
 function focal(kind: 'sigmoid' | 'softmax', dtype: ws.DType, shape: number[], options: ws.FocalOptions): Case {
   const [rows, classes] = shape;
@@ -130,18 +117,7 @@ function casts() {
   ];
 }
 
-/** One small matrix in each dtype. compare.py makes the same ones, checks ours against them, and writes them back. */
-export function dtypeSamples() {
-  const rows = [
-    [0, 1, 2],
-    [3, 5, 112],
-  ];
-  const pairs = rows.flat().flatMap((value) => [value, 2 * value]);
-  const sample = (dtype: ws.DType) => ws.tensor(dtype === 'complex64' ? pairs : rows, { dtype, shape: [2, 3] });
-  return describe('safetensors', { rows }, Object.fromEntries(DTYPES.map((dtype) => [dtype, sample(dtype)])));
-}
-
-export function computeCases(): Case[] {
+export function computeKernels(): Case[] {
   const kinds = ['sigmoid', 'softmax'] as const;
   return [
     ...FLOATS.flatMap((dtype) => [
