@@ -20,12 +20,13 @@ type Counter = (typeof COUNTERS.fields)[number];
 const WHOLE: Range = { words: 'an integer of at least 0', has: (x) => Number.isSafeInteger(x) && x >= 0 };
 const RANGES: Partial<Record<Counter, Range>> = {
   grad_norm: { words: 'a number', has: () => true },
+  last_scale: SCALES,
   scale_to_regain: SCALES,
 };
 
 /** The counters that version 1 lacks, for a scale with nothing to regain. */
 function startingFrom(scale: number): Partial<Record<Counter, number>> {
-  return { scale_to_regain: scale, regain_after: 0, regain_on_trial: 0 };
+  return { last_scale: scale, scale_to_regain: scale, regain_after: 0, regain_on_trial: 0 };
 }
 
 export interface OptimizerStats {

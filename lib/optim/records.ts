@@ -31,6 +31,7 @@ export const COUNTERS = recordOf('AdamCounters', [
   'steps_since_rescale',
   'published_e5m2',
   'grad_norm',
+  'last_scale',
   'scale_to_regain',
   'regain_after',
   'regain_on_trial',

@@ -72,8 +72,7 @@ struct AdamControl : AdamState {
     }
     if (growthInterval > 0) {
       const LossScaler scaler{oldScale, double(growthInterval), now};
-      WideFloats::store(lossScale.data, lossScale.dtype, 0,
-                        skip ? scaler.afterSkip(norm) : scaler.afterCleanStep(norm));
+      WideFloats::store(lossScale.data, lossScale.dtype, 0, scaler.adjust(skip, norm));
     } else if (skip) {
       now.stepsSinceRescale = 0;
     }

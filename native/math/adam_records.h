@@ -12,9 +12,9 @@
 
 namespace warpstep {
 
-// The last three belong to math/loss_scale.h.
+// The last four belong to math/loss_scale.h.
 WS_NAMED_RECORD(AdamCounters, double, step, skippedSteps, skipsInARow, stepsSinceRescale, publishedE5M2, gradNorm,
-                scaleToRegain, regainAfter, regainOnTrial)
+                lastScale, scaleToRegain, regainAfter, regainOnTrial)
 
 // A parameter group. Its own step count is the optimizer's less `frozenSteps`.
 WS_NAMED_RECORD(AdamGroup, double, lr, beta1, beta2, eps, weightDecay, frozen, frozenSteps)

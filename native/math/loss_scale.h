@@ -20,6 +20,17 @@ struct LossScaler {
   // Activations' gradients can overflow where the parameters' have room, so each failed regain delays the next.
   static constexpr double kFirstWait = 4, kBackoff = 8;
 
+  // The scale for the next step.
+  WS_INLINE double adjust(bool skipped, double norm) const {
+    // A scale that the user has written is a fresh start.
+    if (scale != counters.lastScale) {
+      counters.scaleToRegain = scale;
+      counters.stepsSinceRescale = skipped ? 0 : 1;
+      counters.regainOnTrial = 0;
+    }
+    return counters.lastScale = skipped ? afterSkip(norm) : afterCleanStep(norm);
+  }
+
   WS_INLINE bool hasRoom(double norm) const { return norm * scale < kRoomyNorm; }
 
   WS_INLINE double afterSkip(double norm) const {

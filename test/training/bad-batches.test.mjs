@@ -81,6 +81,18 @@ deviceTest('an overflow that shows only as NaN, beside small gradients, costs fe
   t.like(await run(200, SMALL, 100), { lossScale: 512, gradNorm: SMALL });
 });
 
+deviceTest('a scale that the user has lowered is not regained', async (t, device) => {
+  const { optimizer, run } = scaledRun(device);
+  await run(10, SMALL);
+  optimizer.lossScale.fill(128);
+  t.like(await run(50, SMALL), { lossScale: 128 });
+});
+
+deviceTest('a small scale still grows between NaN batches', async (t, device) => {
+  const { run } = scaledRun(device, { lossScale: { initial: 1, growthInterval: 200 } });
+  t.like(await run(650, (i) => (i % 100 === 99 ? NaN : SMALL)), { lossScale: 8 });
+});
+
 deviceTest('a run that is saved in the middle of a recovery goes on with it', async (t, device) => {
   const course = (i) => (i < 20 ? NaN : SMALL);
   for (const stop of [10, 22, 30]) {
