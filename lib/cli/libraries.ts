@@ -14,6 +14,8 @@ export interface NvidiaLibrary {
   /** Those that it opens by name, which must be for its own version of CUDA. */
   opens?: string[];
   conda: string;
+  /** For one that conda-forge compiles itself, its last build that loads beside an older C++ runtime. */
+  condaBeforeGcc14?: string[];
   pip: Record<CudaMajor, string>;
   /** Of the download, roughly. */
   megabytes: number;
@@ -58,6 +60,7 @@ export const LIBRARIES: readonly NvidiaLibrary[] = [
     variable: 'WARPSTEP_NCCL',
     version: () => formatVersion(native.ncclVersion('')),
     conda: 'nccl>=2.26,<3',
+    condaBeforeGcc14: ['nccl=2.26', 'cuda-version=12'],
     pip: { 12: 'nvidia-nccl-cu12>=2.26,<3', 13: 'nvidia-nccl-cu13>=2.26,<3' },
     megabytes: 220,
   },

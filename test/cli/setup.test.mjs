@@ -41,13 +41,35 @@ test('it fetches what is missing from conda-forge, for the driver, once', async 
   t.is(code, 0);
   t.true(stdout.startsWith(`Fetching NCCL for CUDA 12 with micromamba, about 220 MB, into ${user.cache}.`));
   t.regex(stdout, /--override-channels --channel conda-forge nccl>=2\.26,<3 cuda-version>=12,<12\.5\n/);
-  t.regex(stdout, /Installed NCCL 2\.29\.3 in /);
+  t.regex(stdout, /Installed NCCL 2\.29\.3\.\n/);
   t.regex(user.installs.join(), /^cuda12-micromamba-\w+$/);
   t.like(await user.setup(), {
     code: 0,
     stdout: 'Nothing is missing: cuBLAS 12.4.5, cuDNN 9.10.0, NVRTC 12.4, NCCL 2.29.3.\n',
   });
   t.like(await user.setup('--quiet'), { code: 0, stdout: '' });
+});
+
+test("beside an older C++ runtime it takes conda-forge's NCCL 2.26, in a folder of its own", async (t) => {
+  const runtime = join(temporaryFolder(t), 'libstdc++.so.6');
+  for (const [newest, lists] of [
+    ['CXXABI_1.3.13', ['cuda-nvrtc cuda-version>=13,<13.1', 'nccl=2.26 cuda-version=12']],
+    ['CXXABI_1.3.15', ['cuda-nvrtc nccl>=2.26,<3 cuda-version>=13,<13.1']],
+  ]) {
+    writeFileSync(runtime, `\0${newest}\0`);
+    const user = new User(t, { runtime });
+    t.deepEqual((await user.setup('NVRTC', 'NCCL')).stdout.match(/(?<=conda-forge ).*/g), lists);
+    t.is(user.installs.length, lists.length);
+  }
+});
+
+test('when one library does not load, the others are kept', async (t) => {
+  const user = new User(t, {}, { FILES: 'libnvrtc.so.13' });
+  const { code, stdout, stderr } = await user.setup('NVRTC', 'NCCL');
+  t.is(code, 1);
+  t.regex(stdout, /Installed NVRTC 13\.0\./);
+  t.regex(stderr, /micromamba's NCCL would not load; .*--with/);
+  t.is(user.installs.length, 1);
 });
 
 test('a dry run says what a named library brings with it, and fetches nothing', async (t) => {
@@ -73,7 +95,7 @@ for (const [title, machine, env, args, message] of [
   ],
   ['when the chosen manager is absent', {}, {}, ['--with', 'conda'], /conda was not found/],
   ['when the manager fails', {}, { ENDING: 'fail' }, [], /micromamba failed, and nothing was installed/],
-  ['when what came does not load', {}, { FILES: 'libnccl.so.2' }, [], /does not load, so it has been removed/],
+  ['when what came does not load', {}, { FILES: 'other' }, [], /cuBLAS, cuDNN, NVRTC, NCCL would not load/],
   ['when a variable names a bad file', {}, { WARPSTEP_NCCL: '/nowhere' }, [], /WARPSTEP_NCCL.*unset it/],
   ['with a driver for CUDA 11', { cuda: { driverVersion: 11080 } }, {}, [], /supports CUDA 11\.8.*newer/],
   ['for a CUDA past the driver', { cuda: { driverVersion: 12040 } }, {}, ['--cuda', '13'], /supports CUDA 12\.4/],

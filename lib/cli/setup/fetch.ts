@@ -22,6 +22,9 @@ const ANY_MINOR = 98;
 
 const namesOf = (items: readonly { name: string }[]) => items.map(({ name }) => name).join(', ');
 
+const versionsOf = (libraries: readonly NvidiaLibrary[]) =>
+  libraries.map(({ name, version }) => `${name} ${version()}`).join(', ');
+
 function named<T extends { name: string }>(what: string, wanted: string, items: readonly T[]): T {
   const found = items.find(({ name }) => name.toLowerCase() === wanted.toLowerCase());
   if (!found) throw new Error(`expected ${what} to be one of ${namesOf(items)}, got ${show(wanted)}`);
@@ -85,7 +88,7 @@ export async function fetchMissing(request: Request): Promise<void> {
     throw new Error('this build has no CUDA back end; put nvcc on PATH and run `npx warpstep build --clean` first');
   const missing = missingAmong(wanted);
   if (missing.length === 0) {
-    note(`Nothing is missing: ${wanted.map((library) => `${library.name} ${library.version()}`).join(', ')}.`);
+    note(`Nothing is missing: ${versionsOf(wanted)}.`);
     return;
   }
 
@@ -100,11 +103,14 @@ export async function fetchMissing(request: Request): Promise<void> {
   console.log(`${request.dryRun ? 'Would fetch' : 'Fetching'} ${plan}. NVIDIA's own licences cover them.`);
   if (request.dryRun) return;
 
-  const folder = await install(manager, fetched, cuda, cache);
-  const problem = missing.map(problemOf).find((text) => text !== undefined);
-  if (problem !== undefined) {
-    rmSync(folder, { recursive: true });
-    throw new Error(`what ${manager.name} fetched does not load, so it has been removed. ${problem}`);
+  const folders = await install(manager, fetched, cuda, cache);
+  const problems = missing.map(problemOf);
+  const loaded = missing.filter((_, index) => problems[index] === undefined);
+  if (loaded.length > 0) console.log(`Installed ${versionsOf(loaded)}.`);
+  else for (const folder of folders) rmSync(folder, { recursive: true });
+  if (loaded.length < missing.length) {
+    const broken = namesOf(missing.filter((library) => !loaded.includes(library)));
+    const cause = problems.find((problem) => problem !== undefined);
+    throw new Error(`${manager.name}'s ${broken} would not load; try another package manager through --with. ${cause}`);
   }
-  console.log(`Installed ${missing.map((library) => `${library.name} ${library.version()}`).join(', ')} in ${folder}.`);
 }

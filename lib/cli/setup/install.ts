@@ -16,7 +16,7 @@ async function runManager(
   args: string[],
   folder: string,
 ): Promise<void> {
-  const env = { ...process.env, TMPDIR: folder, CONDA_REGISTER_ENVS: 'false' };
+  const env = { ...process.env, TMPDIR: folder, CONDA_REGISTER_ENVS: 'false', MAMBA_REGISTER_ENVS: 'false' };
   const interruption = new AbortController();
   const interrupt = () => {
     interruption.abort();
@@ -29,23 +29,26 @@ async function runManager(
   if (status !== 0) throw new Error(`${name} failed, and nothing was installed; the cause is above`);
 }
 
-/** Resolves to the new folder. */
+/** Resolves to the new folders. */
 export async function install(
   manager: Manager,
   libraries: readonly NvidiaLibrary[],
   cuda: CudaVersion,
   cache: string,
-): Promise<string> {
+): Promise<string[]> {
   const anyInstall = join(cache, 'install');
   await removeAbandoned(anyInstall);
   const workshop = partialPathFor(anyInstall);
   mkdirSync(workshop, { recursive: true });
   try {
-    const staged = join(workshop, 'libraries');
-    await runManager(manager, manager.install(staged, libraries, cuda), workshop);
-    const folder = join(cache, `cuda${cuda.major}-${manager.name}-${randomBytes(4).toString('hex')}`);
-    renameSync(staged, folder);
-    return folder;
+    const names: string[] = [];
+    for (const packages of manager.packages(libraries, cuda)) {
+      const name = `cuda${cuda.major}-${manager.name}-${randomBytes(4).toString('hex')}`;
+      await runManager(manager, [...manager.installInto(join(workshop, name)), ...packages], workshop);
+      names.push(name);
+    }
+    for (const name of names) renameSync(join(workshop, name), join(cache, name));
+    return names.map((name) => join(cache, name));
   } finally {
     rmSync(workshop, { recursive: true, force: true, maxRetries: 5 });
   }
