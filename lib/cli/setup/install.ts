@@ -16,7 +16,7 @@ async function runManager(
   args: string[],
   folder: string,
 ): Promise<void> {
-  const env = { ...process.env, TMPDIR: folder, CONDA_REGISTER_ENVS: 'false', MAMBA_REGISTER_ENVS: 'false' };
+  const env = { ...process.env, TMPDIR: folder, CONDA_REGISTER_ENVS: 'false' };
   const interruption = new AbortController();
   const interrupt = () => {
     interruption.abort();
