@@ -65,7 +65,9 @@ struct Tile {
   const SigmoidFocal& op;
   const Divider<int32_t>& rowOfPlace;
   W gradFactor;
-  int64_t first, firstRow;
+  // Where the tile's gradient goes, if there is one.
+  T* grad;
+  int64_t firstRow;
   int size, firstColumn, rows;
   // The place of this thread's first pack. It is negative for a short pack at the start of the tensor.
   int firstPack;
@@ -113,7 +115,7 @@ struct Tile {
     const auto pack =
         kAligned || isAligned(from) ? Pack<T>::load(from) : Pack<T>::template load<false>(from, span.count);
     if (kAligned && span.row.positive == kIgnoredRow) {
-      if (WithGrad) Pack<T>{}.store(gradAt(span.first));
+      if (WithGrad) Pack<T>{}.store(grad + span.first);
       return 0;
     }
     W values[N], grads[N], sum = 0;
@@ -139,9 +141,9 @@ struct Tile {
     if constexpr (WithGrad) {
       // Whole packs are aligned in the gradient.
       if (kAligned || span.count == N)
-        Pack<T>::of(grads).store(gradAt(span.first));
+        Pack<T>::of(grads).store(grad + span.first);
       else
-        Pack<T>::of(grads).template store<false>(gradAt(span.first), span.count);
+        Pack<T>::of(grads).template store<false>(grad + span.first, span.count);
       const auto holds = [&](const RowNote<W>& note) {
         return unsigned(note.positive - span.first) < unsigned(span.count);
       };
@@ -152,9 +154,7 @@ struct Tile {
   }
 
   // Step 3, for one row.
-  WS_DEVICE void storePositive(const RowNote<W>& note) const { *gradAt(note.positive) = convert<T>(note.positiveGrad); }
-
-  WS_DEVICE T* gradAt(int place) const { return op.grad.as<T>() + first + place; }
+  WS_DEVICE void storePositive(const RowNote<W>& note) const { grad[note.positive] = convert<T>(note.positiveGrad); }
 
   // This thread's losses again, each scaled before it is added. Step 2 cannot spare an instruction for that, so this
   // runs only when its sum is not finite. It stops at a loss that is itself not finite.
@@ -192,8 +192,17 @@ __global__ void __launch_bounds__(kThreads, blocksAtOnce(sizeof(T) == 8 ? 4 : 10
         startStaging(dynamicShared() + tiling.logitPacks, op.labels.values.as<char>() + firstRow * tiling.labelBytes,
                      rows * tiling.labelBytes, threadIdx.x, kThreads);
     const int firstPack = threadIdx.x * N + int(start - first);
-    const Tile<T, Squared, Kind> tile{op,   tiling.rowOfPlace, gradFactor, first, firstRow, size, int(firstColumn),
-                                      rows, firstPack,         logits,     notes};
+    const Tile<T, Squared, Kind> tile{op,
+                                      tiling.rowOfPlace,
+                                      gradFactor,
+                                      op.grad.as<T>() + first,
+                                      firstRow,
+                                      size,
+                                      int(firstColumn),
+                                      rows,
+                                      firstPack,
+                                      logits,
+                                      notes};
     finishStaging();
     __syncthreads();
     W tileSum = tile.solvePositives(labels);
