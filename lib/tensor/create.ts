@@ -5,7 +5,7 @@ import { invalid, show, unexpected } from '../runtime/errors.js';
 import { strict } from '../runtime/strict.js';
 import { fill } from './copy.js';
 import { BYTES, type DType, DTYPES } from './dtype.js';
-import { asComplex, type HostData, hostValues } from './host-data.js';
+import { asComplex, expectAttached, type HostData, hostValues } from './host-data.js';
 import { upload } from './host-transfer.js';
 import { contiguousStrides, expectShape, type Shape, sizeOf } from './shape.js';
 import { Storage } from './storage.js';
@@ -35,6 +35,7 @@ export const fromBytes = strict(function fromBytes(
 ): Tensor {
   const op = 'fromBytes';
   if (!ArrayBuffer.isView(bytes)) throw unexpected(op, 'bytes', 'a typed array, Buffer or DataView', bytes);
+  expectAttached(op, 'bytes', bytes);
   const chosen = expectOptions(op, options, SHAPED_OPTIONS);
   const dtype = expectChoice(op, 'dtype', chosen.dtype, DTYPES);
   const shape = expectShape(op, 'shape', chosen.shape);

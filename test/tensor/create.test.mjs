@@ -1,6 +1,6 @@
 import test from 'ava';
 import * as ws from 'warpstep';
-import { assertClose, assertSame } from '../helpers/assertions.mjs';
+import { assertClose, assertInvalid, assertSame } from '../helpers/assertions.mjs';
 import { assertSameBytes } from '../helpers/copies.mjs';
 import { deviceTest, gpuTest } from '../helpers/devices.mjs';
 import { Random } from '../helpers/random.mjs';
@@ -168,4 +168,12 @@ test('pinned tensors are ordinary CPU tensors, with or without a GPU', async (t)
   t.is(x.device, 'cpu');
   t.deepEqual(await ws.add(x, x, { out: x }).read(), Float32Array.of(2, 4, 6));
   t.deepEqual(await ws.zeros([2], { device: 'cpu', pinned: true }).read(), new Float32Array(2));
+});
+
+test('fromBytes refuses a view whose buffer has been detached', (t) => {
+  for (const View of [Uint8Array, DataView]) {
+    const bytes = new View(new ArrayBuffer(4));
+    structuredClone(bytes.buffer, { transfer: [bytes.buffer] });
+    assertInvalid(t, () => ws.fromBytes(bytes, { dtype: 'uint8', shape: [0] }), /^fromBytes: .*detached/);
+  }
 });

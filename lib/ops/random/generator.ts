@@ -1,12 +1,11 @@
-import { shareAll, type StateDict, StateReader } from '../../checkpoint/state-dict.js';
+import { copyState, shareAll, type StateDict, StateReader } from '../../checkpoint/state-dict.js';
 import { expectNumber, expectOptions, INTEGER } from '../../runtime/arguments.js';
 import { outsideCapture } from '../../runtime/capture.js';
 import { type Device, type Place, placeOf } from '../../runtime/device.js';
 import { disposed, unexpected } from '../../runtime/errors.js';
 import { expectAtMost, strictClass } from '../../runtime/strict.js';
-import { copy, expectWritable, fill } from '../../tensor/copy.js';
+import { expectWritable, fill } from '../../tensor/copy.js';
 import { allocateView, segment, type View } from '../../tensor/view.js';
-import { launch } from '../gateway.js';
 
 export interface GeneratorOptions {
   /** Where it lives, and so where it can draw. */
@@ -82,16 +81,9 @@ export class RandomGenerator implements Disposable {
     const op = 'loadStateDict';
     const fields = this.#fields(op);
     const reader = new StateReader(state);
-    const sources = fields.map(([key]) => reader.take(key, [], 'integer'));
+    const copies = fields.map(([key, field]) => [field, reader.take(key, [], 'integer')] as const);
     reader.expectNothingLeft();
-    launch({ op, place: this.#place }, (call) => {
-      // The state may be views of this generator's own fields.
-      const copies = sources.map((source) => call.copyOf(source));
-      for (const [index, [key, field]] of fields.entries()) {
-        expectWritable(op, key, field);
-        copy(op, field, copies[index]);
-      }
-    });
+    copyState(op, copies);
   }
 
   dispose(): void {
