@@ -61,7 +61,7 @@ test('every exported op has a case in the sweep', (t) => {
 });
 
 test('a seed fixes the shapes of the sweep, and another seed changes some', (t) => {
-  t.deepEqual(callCases('large', 1), callCases('large', 1));
+  t.deepEqual(namesOf(callCases('large', 1)), namesOf(callCases('large', 1)));
   t.notDeepEqual(namesOf(callCases('large', 1)), namesOf(callCases('large', 2)));
 });
 

@@ -68,7 +68,8 @@ function randomValues(shape: number[], { dtype, values, limit = 2 }: TensorSpec,
 }
 
 export function createTensor(spec: TensorSpec, seed: number): ws.Tensor {
-  const { shape, dtype, limit = 2, padded = shape, order = shape.map((_, dim) => dim), bad } = spec;
+  const { shape, dtype, limit = 2, padded = shape, bad } = spec;
+  const order = spec.order ?? [...shape.keys()];
   const [stored] = ws.scope(() => [
     randomValues(
       order.map((dim) => padded[dim]),

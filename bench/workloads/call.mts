@@ -63,7 +63,7 @@ const bytesOf = (tensors: ws.Tensor[]) =>
 
 /** A stand-in for a loss that launches nothing, and gives its input the gradient `upstream`. */
 export const lossWithGradient = (upstream: ws.Tensor, zero: ws.Tensor) =>
-  ws.differentiable((_output: ws.Tensor) => ({ output: zero.reshape([]), backward: () => [upstream] }));
+  ws.differentiable<[ws.Tensor]>(() => ({ output: zero.reshape([]), backward: () => [upstream] }));
 
 /** A random gradient with the dtype and layout of `output`. */
 export const upstreamFor = (output: ws.Tensor) =>
@@ -82,7 +82,10 @@ export function prepareCall({ callee, args, gradient }: CallSpec) {
   const { call, parameters = [], held = [] } = bind(callee, built as unknown[]);
   const outputs = tensorsIn(call());
   const grads = variables.map(({ grad }) => grad);
-  if (!gradient) return { inputs, outputs, grads, held, run: () => void ws.scope(() => void call()) };
+  const forward = () => {
+    ws.scope(() => void call());
+  };
+  if (!gradient) return { inputs, outputs, grads, held, run: forward };
 
   const all = [...variables, ...parameters];
   const zero = ws.zeros([]);
