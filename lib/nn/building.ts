@@ -77,7 +77,7 @@ export function uniformBias(outputs: number, fanIn: number, seed: number, placem
 }
 
 /** A public field whose every value, the first included, goes through `check`. */
-export function defineField<T>(layer: object, key: string, first: unknown, check: (value: unknown) => T): void {
+export function defineField(layer: object, key: string, first: unknown, check: (value: unknown) => unknown): void {
   let value = check(first);
   Object.defineProperty(layer, key, {
     enumerable: true,
