@@ -24,7 +24,7 @@ const NO_RUN: Run = { dims: [], length: 1, stride: 1 };
 function runsOf(x: View, kept: Shape): [kept: Run[], reduced: Run[]] {
   const order: number[] = [];
   for (let dim = 0; dim < kept.length; dim++) if (x.shape[dim] > 1) order.push(dim);
-  if (!isPlain(x)) order.sort((a, b) => x.strides[b] - x.strides[a]);
+  order.sort((a, b) => x.strides[b] - x.strides[a]);
   const runs: [Run[], Run[]] = [[], []];
   for (const dim of order) {
     const [own, length, stride] = [runs[kept[dim] === 1 ? 1 : 0], x.shape[dim], x.strides[dim]];
@@ -57,10 +57,52 @@ function withDense(op: string, x: View, shape: Shape, strides: Shape, dtype: DTy
 }
 
 /**
+ * Does the common case with no planning, and says whether it was one: row-major views, and reduced dims side by side.
+ * `kept` is x's shape with 1 for each reduced dim, and `out` may have any shape of that size.
+ */
+export function tryPlainReduction(
+  op: string,
+  reducer: Reducer,
+  out: View,
+  kept: Shape,
+  x: View,
+  accumulate: boolean,
+): boolean {
+  if (x.size === 0 || !isPlain(x) || !isPlain(out) || overlaps(out, x)) return false;
+  let length = 1;
+  let inner = 1;
+  for (let dim = 0; dim < kept.length; dim++) {
+    if (kept[dim] === x.shape[dim]) {
+      if (length > 1) inner *= kept[dim];
+    } else if (inner === 1) {
+      length *= x.shape[dim];
+    } else {
+      return false;
+    }
+  }
+  if (length === 1) inner = out.size;
+  const stream = streamFor(op, x.storage.place);
+  native.reduce(
+    stream,
+    REDUCERS[reducer],
+    out.size / inner,
+    length,
+    inner,
+    length * inner,
+    inner,
+    slot(x),
+    slot(out),
+    accumulate,
+  );
+  return true;
+}
+
+/**
  * Reduces the dims of `x` in which `out`, of the same rank, has extent 1. Both may have any strides, and may overlap.
  * Only a sum or mean may be of nothing, and indices are of one dim.
  */
 export function reduceInto(op: string, reducer: Reducer, out: View, x: View, accumulate: boolean): void {
+  if (tryPlainReduction(op, reducer, out, out.shape, x, accumulate)) return;
   if (x.size === 0) {
     if (!accumulate) fill(op, out, reducer === 'mean' ? NaN : 0);
     return;

@@ -3,7 +3,7 @@ import { expectBoolean, expectOptions } from '../../runtime/arguments.js';
 import { invalid, unexpected } from '../../runtime/errors.js';
 import { evaluateInto, formulaOf } from '../../tensor/arithmetic.js';
 import { atLeastAsWide, type DType, FLOATS, wideOf } from '../../tensor/dtype.js';
-import { type Reducer, reduceInto } from '../../tensor/reduction.js';
+import { type Reducer, reduceInto, tryPlainReduction } from '../../tensor/reduction.js';
 import { broadcast } from '../../tensor/reshaping.js';
 import { expectDim, type Shape } from '../../tensor/shape.js';
 import { Tensor } from '../../tensor/tensor.js';
@@ -65,6 +65,8 @@ function expectDims(op: string, dim: unknown, rank: number): readonly number[] |
 /** One call's checked arguments. */
 class Reduction {
   readonly #keepDims: boolean;
+  /** The result's. */
+  readonly #shape: Shape;
   /** The input's shape, with 1 for each reduced dim. */
   readonly kept: Shape;
   /** How many elements go into each result. */
@@ -78,12 +80,17 @@ class Reduction {
   ) {
     this.#keepDims = expectBoolean(operands.op, 'keepDims', options.keepDims, false);
     const kept = input.shape.slice();
+    const remaining = [];
     for (let dim = 0; dim < kept.length; dim++) {
-      if (!this.#reduces(dim)) continue;
-      this.count *= kept[dim];
-      kept[dim] = 1;
+      if (this.#reduces(dim)) {
+        this.count *= kept[dim];
+        kept[dim] = 1;
+      } else {
+        remaining.push(kept[dim]);
+      }
     }
     this.kept = kept;
+    this.#shape = this.#keepDims ? kept : remaining;
   }
 
   #reduces(dim: number): boolean {
@@ -104,13 +111,14 @@ class Reduction {
   run(reducer: Reducer, dtype: DType, accumulate: boolean, derivative: Derivative<Tensor> | undefined): Tensor {
     const { operands, input, kept } = this;
     const { out } = this.options;
-    const shape = this.#keepDims ? kept : kept.filter((_, dim) => !this.#reduces(dim));
+    const shape = this.#shape;
     const given = operands.optionalWritten('out', out, dtype === 'int32' ? [dtype] : atLeastAsWide(dtype), shape);
     return launch(
       operands,
       (call) => {
         const result = given ?? call.allocate(shape, dtype, this.#keepDims ? stridesLike(input, shape) : undefined);
-        reduceInto(operands.op, reducer, this.withAllDims(result), input, accumulate);
+        if (!tryPlainReduction(operands.op, reducer, result, kept, input, accumulate))
+          reduceInto(operands.op, reducer, this.withAllDims(result), input, accumulate);
         return resultOf(out, result);
       },
       derivative,
@@ -129,7 +137,7 @@ function expectReduction(
   return new Reduction(operands, input, expectDims(operands.op, chosen.dim, input.shape.length), chosen);
 }
 
-/** Every element gets its result's gradient over `divisor`, as a view that repeats it. */
+/** Every element gets its result's gradient divided by `divisor`, as a view that repeats it. */
 function spreading(reduction: Reduction, divisor: number): Derivative<Tensor> {
   return (node, result) => {
     const { input } = reduction;
