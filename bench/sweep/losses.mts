@@ -28,7 +28,7 @@ export function classLosses(cases: CaseBuilder) {
     add(cases.batchOf([usual]), 'unreduced', { reduction: 'none' });
     add(cases.batchOf([usual], { dtype: 'float32' }), 'mean', { reduction: 'mean' });
     add(paddedVocabulary(cases), 'padded');
-    add(cases.batchOf(SEGMENTATION), 'dim 1', { dim: 1 });
+    for (const item of [SEGMENTATION, [21, 513, 513], [150, 128, 128]]) add(cases.batchOf(item), 'dim 1', { dim: 1 });
     add(cases.batchOf(SEGMENTATION), 'dim 1, ignoreIndex', { dim: 1, ignoreIndex: 3 }, { dtype: 'uint8' });
     add(cases.batchOf(SEGMENTATION, { order: CHANNELS_LAST }), 'dim 1 channels-last', { dim: 1 });
     const soft = cases.batchOf([usual]);
@@ -37,6 +37,7 @@ export function classLosses(cases: CaseBuilder) {
     add(cases.batchOf([usual]), 'bad labels', {}, { bad: 'all' });
     if (op !== 'crossEntropy') add(cases.batchOf([usual]), 'gamma 1.5, no alpha', { gamma: 1.5, alpha: null });
     else {
+      add(cases.batchOf([50257]), 'smoothed', { labelSmoothing: 0.1 });
       const logits = cases.batchOf([usual], { dtype: 'float32' });
       const weight = tensor([logits.shape[1]], 'float32', { values: 'positive', constant: true });
       add(logits, 'smoothed, weighted', { labelSmoothing: 0.1, weight, reduction: 'mean' });
