@@ -25,7 +25,7 @@ export function overlayOf(
     .reverse()
     .map(({ box, label, score }) => {
       const [x1, y1, x2, y2] = box.map((edge) => edge * scale);
-      const colour = `hsl(${(label * GOLDEN_ANGLE) % 360}, 100%, 60%)`;
+      const colour = `hsl(${(label * GOLDEN_ANGLE) % 360}, 100%, 70%)`;
       return `<rect x="${x1}" y="${y1}" width="${x2 - x1}" height="${y2 - y1}" fill="none" stroke="${colour}" stroke-width="2"/>
         <text x="${x1 + 3}" y="${y1 + FONT_SIZE}" fill="${colour}" stroke="black" stroke-width="3" paint-order="stroke"
         >${asXmlText(classes[label])} ${score.toFixed(2)}</text>`;

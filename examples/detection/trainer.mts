@@ -19,6 +19,12 @@ const WARM_UP_STEPS = 100;
 const WEIGHT_DECAY = 0.05;
 const MAX_GRAD_NORM = 10;
 
+/** The share of the peak learning rate: it rises along a line, and then falls along a cosine. */
+function scheduleAt(step: number, steps: number): number {
+  const warmUp = Math.min(WARM_UP_STEPS, Math.ceil(steps / 10));
+  return step < warmUp ? (step + 1) / warmUp : (1 + Math.cos((Math.PI * (step - warmUp)) / (steps - warmUp))) / 2;
+}
+
 /** Which images a step takes, and its learning rate, follow from the step's number alone, so a run resumes exactly. */
 export class Trainer {
   readonly model: RetinaNet;
@@ -56,8 +62,7 @@ export class Trainer {
   /** Queues the next step. Returns where its loss, over all ranks, will be. */
   async advance(): Promise<ws.Tensor> {
     await this.#loadBatch();
-    const warmUp = Math.min(1, (this.step + 1) / WARM_UP_STEPS);
-    this.optimizer.paramGroups[0].lr = (this.#peakLr * warmUp * (1 + Math.cos((Math.PI * this.step) / this.steps))) / 2;
+    this.optimizer.paramGroups[0].lr = this.#peakLr * scheduleAt(this.step, this.steps);
     this.#graph ??= this.#capture();
     this.#graph.replay();
     this.step++;

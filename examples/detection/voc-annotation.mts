@@ -1,5 +1,6 @@
 // Parses one Pascal VOC annotation.
-import { XMLParser } from 'fast-xml-parser';
+/* eslint-disable @typescript-eslint/no-deprecated -- what replaces htmlEntities and XMLValidator is in other packages */
+import { XMLParser, XMLValidator } from 'fast-xml-parser';
 import type { Box } from './dataset.mjs';
 
 export interface Annotation {
@@ -38,7 +39,10 @@ function parseObject({ name, bndbox, difficult = '' }: Element, index: number): 
 }
 
 export function parseAnnotation(xml: string): Annotation {
-  const { annotation } = parser.parse(xml, true) as Element;
+  // The parser alone would read a cut file as far as it goes.
+  const check = XMLValidator.validate(xml);
+  if (check !== true) throw new Error(`it is not well-formed XML, at line ${check.err.line}: ${check.err.msg}`);
+  const { annotation } = parser.parse(xml) as Element;
   if (annotation === undefined || Array.isArray(annotation)) throw new Error('expected one <annotation> at the top');
   const { size, object = [] } = annotation as { size?: Element; object?: Element[] };
   // Tools that could not read the image leave the size out, or write zeros.

@@ -101,7 +101,7 @@ const BAD_FOLDERS = {
   'an empty list': [{ [TRAINVAL]: '\n' }, /trainval\.txt: it lists no images$/],
   'a list in UTF-16': [{ [TRAINVAL]: Buffer.from('\uFEFFa', 'utf16le') }, /trainval\.txt: .*utf-8$/],
   'a missing annotation': [{ [XML]: undefined }, /a\.xml is missing$/],
-  'a cut annotation': [{ [XML]: CLEAN[XML].slice(0, -20) }, /a\.xml: /],
+  'a cut annotation': [{ [XML]: CLEAN[XML].slice(0, -20) }, /a\.xml: it is not well-formed XML/],
   'another kind of XML': [{ [XML]: '<svg/>' }, /a\.xml: expected one <annotation>/],
   'a decimal comma': [{ [XML]: annotation([['cell', [0, 0, '8,5', 8]]]) }, /a\.xml: .*<xmax> .* object 1.* got "8,5"$/],
   'an object with no name': [{ [XML]: annotation([['', BOX]]) }, /a\.xml: expected one <name> in object 1/],
@@ -136,7 +136,7 @@ test('a class name stays text in the picture', async (t) => {
   t.deepEqual(
     [colourAt(200, 150), colourAt(250, 150)],
     [
-      [255, 51, 51],
+      [255, 102, 102],
       [0, 0, 0],
     ],
     'the edge of the box, and its inside',
