@@ -14,6 +14,14 @@ const CASES = {
   '3 × 3': { shape: [2, 8, 13, 12], weight: [16, 8, 3, 3], padding: 1, bias: true, activation: 'relu' },
   '1 × 1 with a stride': { shape: [3, 16, 7, 6], weight: [8, 16, 1, 1], stride: 2 },
   'a stem': { shape: [2, 3, 17, 14], weight: [8, 3, 7, 7], stride: 2, padding: 3 },
+  'a stem whose rows are whole wide pixels': {
+    shape: [2, 3, 9, 16],
+    weight: [8, 3, 7, 7],
+    stride: 2,
+    padding: 3,
+    bias: true,
+    partSums: true,
+  },
   'a stride that leaves pixels out': { shape: [1, 1, 9, 7], weight: [5, 1, 2, 4], stride: 2, activation: 'relu' },
   '36 outputs': { shape: [2, 8, 5, 5], weight: [36, 8, 3, 3], padding: 1, bias: true },
   'odd channels and uneven windows': {
@@ -32,7 +40,7 @@ const CASES = {
 
 const absolute = (values) => values?.map(Math.abs);
 
-async function check(t, device, dtype, layout, { shape, weight: weightShape, bias: hasBias, ...options }) {
+async function check(t, device, dtype, layout, { shape, weight: weightShape, bias: hasBias, partSums, ...options }) {
   const random = new Random(7);
   const draw = (count) =>
     castValues(
@@ -82,8 +90,20 @@ async function check(t, device, dtype, layout, { shape, weight: weightShape, bia
     weightShape,
     options,
   );
+  // In 16 bits, such a stem's weight gradient is the sum of four rounded ones, each over every fourth column.
+  const parts = (partSums && dtype.includes('16') ? [0, 1, 2, 3] : []).map((part) => {
+    const own = gated.map((value, i) => (i % 4 === part ? value : 0));
+    return reference.conv2dGradients(own, x, shape, weight, weightShape, options).weight;
+  });
+  const rounded = (i) => parts.reduce((sum, part) => sum + (epsilon(dtype) / 2) * Math.abs(part[i]), 0);
   for (const [name, { grad }] of Object.entries(parameters))
-    await close(`the gradient of ${name}`, grad, expected[name], magnitudes[name]);
+    await close(
+      `the gradient of ${name}`,
+      grad,
+      expected[name],
+      magnitudes[name],
+      name === 'weight' ? rounded : undefined,
+    );
 }
 
 for (const dtype of FLOAT_DTYPES) {

@@ -6,6 +6,7 @@ import { BYTES, type DType } from '../../tensor/dtype.js';
 import { sameShape, type Shape } from '../../tensor/shape.js';
 import { isLaidOut, optionalSlot, restride, slot, type View } from '../../tensor/view.js';
 import type { Launch } from '../launch.js';
+import { PIXELS_AS_ONE, widenedColumns, widenImage, WideWeight } from './widening.js';
 import { imageStrides, isChannelsLast, windowArguments, type Windows } from './windows.js';
 
 const PASSES = codesOf('ConvolutionPass', ['forward', 'inputGradient', 'weightGradient']);
@@ -35,6 +36,7 @@ export class Convolver {
   readonly #windows: Windows;
   readonly #groups: number;
   readonly #channelsLast: boolean;
+  readonly #widens: boolean;
 
   constructor(x: View, weight: Shape, y: Shape, windows: Windows, groups: number) {
     const narrow = BYTES[x.dtype] === 2;
@@ -53,6 +55,9 @@ export class Convolver {
     const taps = folds ? size.map((extent) => Math.ceil(extent / 2)) : size;
     this.#windows = folds ? { size: taps, stride: [1, 1], padding: [0, 0], dilation } : windows;
 
+    this.#widens = folds && y[3] % PIXELS_AS_ONE === 0;
+    const overhang = (this.#widens ? widenedColumns(taps[1]) - 1 : 0) * PIXELS_AS_ONE;
+
     const form = (given: Shape, shape: Shape, block: number, top = 0, left = 0): Form => ({
       given,
       shape,
@@ -60,7 +65,13 @@ export class Convolver {
       folding: sameShape(given, shape) ? undefined : { block, top, left },
     });
     this.x = folds
-      ? form(x.shape, [batch, channels, y[2] + taps[0] - 1, y[3] + taps[1] - 1], 2, padding[0], padding[1])
+      ? form(
+          x.shape,
+          [batch, channels, y[2] + taps[0] - 1, y[3] + Math.max(overhang, taps[1] - 1)],
+          2,
+          padding[0],
+          padding[1],
+        )
       : form(x.shape, [batch, channels, height, width], 1);
     this.weight = form(weight, [outputs, channels / groups, taps[0], taps[1]], folds ? 2 : 1);
     this.y = form(y, y.with(1, outputs), 1);
@@ -109,14 +120,34 @@ export class Convolver {
 
   /** Writes one of three views in the kernels' form. False, with nothing queued, if the bias and ReLU cannot be fused. */
   run(call: Launch, pass: keyof typeof PASSES, x: View, weight: View, y: View, bias?: View, relu = false): boolean {
+    if (!this.#widens) return this.#convolve(call, pass, this.#windows, x, weight, y, bias, relu);
+    const wide = new WideWeight(call, weight);
+    if (pass !== 'weightGradient') wide.spread();
+    const windows = { ...this.#windows, size: wide.view.shape.slice(2) };
+    const biases = bias && call.copyOf(restride(bias, [PIXELS_AS_ONE, bias.size], [0, 1]));
+    const ran = this.#convolve(call, pass, windows, widenImage(x), wide.view, widenImage(y), biases, relu);
+    if (pass === 'weightGradient') wide.gather();
+    return ran;
+  }
+
+  #convolve(
+    call: Launch,
+    pass: keyof typeof PASSES,
+    windows: Windows,
+    x: View,
+    weight: View,
+    y: View,
+    bias: View | undefined,
+    relu: boolean,
+  ): boolean {
     return native.convolve(
       call.stream,
       x.shape[0],
       x.shape[1],
       y.shape[1],
       this.#groups,
-      ...windowArguments(x.shape, this.#windows, 0),
-      ...windowArguments(x.shape, this.#windows, 1),
+      ...windowArguments(x.shape, windows, 0),
+      ...windowArguments(x.shape, windows, 1),
       this.#channelsLast,
       PASSES[pass],
       slot(x),
