@@ -35,7 +35,7 @@ export * from './ops/boxes/index.js';
 export * from './ops/images/index.js';
 export * from './ops/random/index.js';
 export { matmul } from './ops/matmul.js';
-export { checkFinite, copyMany } from './ops/lists.js';
+export { checkFinite, type CheckFiniteOptions, copyMany } from './ops/lists.js';
 
 export * from './distributed/index.js';
 

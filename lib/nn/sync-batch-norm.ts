@@ -23,7 +23,6 @@ import { expectAtMost, strictClass } from '../runtime/strict.js';
 import { copy } from '../tensor/copy.js';
 import { full } from '../tensor/create.js';
 import { type DType, WIDE_FLOATS } from '../tensor/dtype.js';
-import type { Storage } from '../tensor/storage.js';
 import { refuseInGradients } from '../tensor/recording.js';
 import { Tensor } from '../tensor/tensor.js';
 import { VersionStamp } from '../tensor/versions.js';
@@ -59,11 +58,18 @@ const FORWARD_OPTIONS = ['residual'];
 const BACKWARD_OPTIONS = ['accumulate', 'residualGrad'];
 const SAVED_KEYS = ['input', 'statistics', 'mask'] as const;
 
-interface ForwardCall {
-  mode: Mode;
-  kept: Kept;
+/** Noted on the storage of its statistics. */
+class ForwardCall {
   /** In the order of SAVED_KEYS. */
-  stamps: (VersionStamp | undefined)[];
+  readonly stamps: (VersionStamp | undefined)[];
+
+  constructor(
+    readonly layer: SyncBatchNorm,
+    readonly mode: Mode,
+    readonly kept: Kept,
+  ) {
+    this.stamps = SAVED_KEYS.map((key) => kept[key] && new VersionStamp(kept[key].storage));
+  }
 }
 
 /** Batch norm over the batches of all ranks joined, however uneven. On one rank it is ordinary batch norm. */
@@ -81,8 +87,6 @@ export class SyncBatchNorm implements Disposable {
   readonly #ranks: Ranks | undefined;
   readonly #batches: Tensor;
   readonly #owned = new Resources();
-  /** By the storage of their statistics. */
-  readonly #forwardCalls = new WeakMap<Storage, ForwardCall>();
 
   constructor(channels: number, options?: SyncBatchNormOptions) {
     const op = 'SyncBatchNorm';
@@ -206,8 +210,7 @@ export class SyncBatchNorm implements Disposable {
       (call) => {
         const { output, input, statistics, mask } = forwardPass(call, layout, residual, mode, layer);
         kept = { input, statistics, mask };
-        const stamps = [input, statistics, mask].map((view) => view && new VersionStamp(view.storage));
-        this.#forwardCalls.set(statistics.storage, { mode, kept, stamps });
+        statistics.storage.note = new ForwardCall(this, mode, kept);
         const saved = { input: Tensor.sharing(input), statistics: Tensor.sharing(statistics) };
         return { output: Tensor.sharing(output), saved: mask ? { ...saved, mask: Tensor.sharing(mask) } : saved };
       },
@@ -223,10 +226,10 @@ export class SyncBatchNorm implements Disposable {
       STATISTICS_ROWS,
       this.#channels,
     ]);
-    const forward = this.#forwardCalls.get(statistics.storage);
+    const forward = statistics.storage.note;
     const foreign = () =>
       invalid(op, "expected saved to be what one call of this layer's forward returned, got another");
-    if (!forward) throw foreign();
+    if (!(forward instanceof ForwardCall) || forward.layer !== this) throw foreign();
     SAVED_KEYS.forEach((key, index) => {
       const kept = forward.kept[key];
       if (kept && Tensor.viewOf(op, `saved.${key}`, saved[key]) !== kept) throw foreign();

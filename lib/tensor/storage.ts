@@ -50,6 +50,8 @@ export type WriteWatcher = (forGood: boolean) => void;
 export class Storage extends Owned<BufferId> {
   /** Disposed when this is freed, as a cached table that names it must be. */
   dependents: Set<Resource> | undefined;
+  /** What the op that made it wants to know when it is handed back. A WeakMap would cost the collector more. */
+  note: object | undefined;
   #holders = 1;
   #bytes = 0;
   #watcher: WriteWatcher | undefined;

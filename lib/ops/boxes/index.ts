@@ -1,3 +1,2 @@
-export { upsampleNearest2d } from '../images/upsample.js';
 export { type AnchorMatches, matchAnchors, type MatchAnchorsOptions } from './match-anchors.js';
 export { nms, type NmsOptions } from './nms.js';
