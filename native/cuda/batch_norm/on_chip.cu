@@ -48,7 +48,7 @@ WS_DEVICE float2 momentsOfBlock(const Place& place, Shared& shared, const Pipe& 
 #pragma unroll
     for (int j = 0; j < N; ++j) MomentTerms<T>::recentre(tallies[j], pivots[j], float(count));
   };
-  ring.sweepDown([&](Mover mover, char* slot, int64_t index) { mover.fetch(slot, 0, x + index); },
+  ring.sweepDown([&](char* slot, int64_t index) { Pipe::fetch(slot, 0, x + index); },
                  [&](char* slot, int64_t, int step) {
                    const auto pack = Pack<T>::load(Pipe::template packIn<T>(slot, 0));
                    if (step == 0) {
@@ -98,9 +98,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     prefetch(step.layer.runningMean, place.ownChannel());
     prefetch(step.layer.runningVariance, place.ownChannel());
   }
-  const auto fetchAgain = [&](Mover mover, char* slot, int64_t index, bool kept) {
-    if (!kept) mover.fetch(slot, 0, x + index);
-    if (Adds) mover.fetch(slot, 1, op.residual.as<T>() + index);
+  const auto fetchAgain = [&](char* slot, int64_t index, bool kept) {
+    if (!kept) Pipe::fetch(slot, 0, x + index);
+    if (Adds) Pipe::fetch(slot, 1, op.residual.as<T>() + index);
   };
 
   // bfloat16's squares can overflow float32 where the variance is still of use. Then the whole grid sums once more,
@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   ChannelMap<float> maps[N];
 #pragma unroll
   for (int j = 0; j < N; ++j) maps[j] = ChannelMap<float>::load(Shared::tableOf(shared.statistics), place.column + j);
-  ring.sweepUp(fetchAgain, [&](Mover mover, char* slot, int64_t index) {
+  ring.sweepUp(fetchAgain, [&](char* slot, int64_t index) {
     const auto pack = Pack<T>::load(Pipe::template packIn<T>(slot, 0));
     const auto residual = Pack<T>::load(Pipe::template packIn<T>(slot, 1), Adds ? N : 0);
     float results[N];
@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     const uint8_t bits = activatePack(results, op.relu);
     if (Adds && op.mask) op.mask.as<uint8_t>()[uint64_t(index) / N] = bits;
-    mover.store(op.out.as<T>() + index, Pack<T>::of(results));
+    Pack<T>::of(results).store(op.out.as<T>() + index);
   });
 }
 
@@ -199,11 +199,10 @@ __global__ void __launch_bounds__(kThreads, 1) backwardOnChip(StoreGradients ste
   };
   float2 sums[N] = {};
   ring.sweepDown(
-      [&](Mover mover, char* slot, int64_t index) {
-        const Mover once = tiling.hints & 8 ? Mover::passing() : mover;
-        (Merges ? once : mover).fetch(slot, 0, (Merges ? merge.first.as<T>() : dy) + index);
-        mover.fetch(slot, 1, x + index);
-        if (Merges && merge.second) once.fetch(slot, 2, merge.second.as<T>() + index);
+      [&](char* slot, int64_t index) {
+        Pipe::fetch(slot, 0, (Merges ? merge.first.as<T>() : dy) + index);
+        Pipe::fetch(slot, 1, x + index);
+        if (Merges && merge.second) Pipe::fetch(slot, 2, merge.second.as<T>() + index);
         if (Merges && merge.mask)
           __pipeline_memcpy_async(maskWordIn(slot), merge.mask.as<uint32_t>() + uint64_t(index) / N / 4,
                                   sizeof(uint32_t));
@@ -227,10 +226,10 @@ __global__ void __launch_bounds__(kThreads, 1) backwardOnChip(StoreGradients ste
       });
   const float2 own = sumOverBlock(place, shared, sums);
   if (place.ownsColumn()) partials[place.split * tiling.channels + place.ownChannel()] = own;
-  const auto fetchAgain = [&](Mover mover, char* slot, int64_t index, bool kept) {
+  const auto fetchAgain = [&](char* slot, int64_t index, bool kept) {
     if (kept) return;
-    mover.fetch(slot, 0, dy + index);
-    mover.fetch(slot, 1, x + index);
+    Pipe::fetch(slot, 0, dy + index);
+    Pipe::fetch(slot, 1, x + index);
   };
   ring.turn(fetchAgain);
   cooperative_groups::this_grid().sync();
@@ -245,14 +244,14 @@ __global__ void __launch_bounds__(kThreads, 1) backwardOnChip(StoreGradients ste
   ChannelBackward<float> backwards[N];
 #pragma unroll
   for (int j = 0; j < N; ++j) backwards[j] = ChannelBackward<float>::load(statistics, corrections, place.column + j);
-  ring.sweepUp(fetchAgain, [&](Mover mover, char* slot, int64_t index) {
+  ring.sweepUp(fetchAgain, [&](char* slot, int64_t index) {
     const auto upstream = Pack<T>::load(Pipe::template packIn<T>(slot, 0));
     const auto values = Pack<T>::load(Pipe::template packIn<T>(slot, 1));
     float results[N];
 #pragma unroll
     for (int j = 0; j < N; ++j)
       results[j] = backwards[j].backward(convert<float>(upstream[j]), convert<float>(values[j]), op.relu);
-    mover.store(op.dx.as<T>() + index, Pack<T>::of(results));
+    Pack<T>::of(results).store(op.dx.as<T>() + index);
   });
 }
 
@@ -276,9 +275,7 @@ std::optional<Tiling> tile(const Stream& stream, const ChannelShape& shape, std:
                 int(tiles),
                 0,
                 int((gpu.sharedBytesPerBlock - sizeof(Shared)) / slotBytes),
-                slotBytes,
-                24,
-                15};
+                slotBytes};
   // Every streaming thread gets a row.
   tiling.splits = int(std::min<int64_t>(most, shape.outer / tiling.levels()));
   if (tiling.splits == 0 || tiling.slots < depthFor(arrays) ||

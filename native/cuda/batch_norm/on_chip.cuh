@@ -35,9 +35,6 @@ struct Tiling {
   // A tile is 2^packShift packs wide.
   int packShift, tiles, splits;
   int slots, slotBytes;
-  // How many steps of the sweep up write what L2 should keep, for the next kernel to start on.
-  int lastingSteps;
-  int hints;
 
   WS_INLINE int width() const { return N << packShift; }
   // How many rows a block takes at a time.
@@ -71,49 +68,6 @@ struct Place {
   WS_DEVICE int64_t ownChannel() const { return tile * tiling.width() + ownColumn(); }
 };
 
-// Moves packs with an L2 eviction priority, so that what will not be read again does not push out what will.
-class Mover {
- public:
-  WS_DEVICE static Mover lasting() { return Mover(false); }
-  WS_DEVICE static Mover passing() { return Mover(true); }
-
-  template <class T>
-  WS_DEVICE void fetch(char* slot, int array, const T* from) const {
-    char* to = slot + array * kArrayBytes;
-#if __CUDA_ARCH__ >= 800
-    asm volatile(
-        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(to))),
-        "l"(from), "l"(policy_)
-        : "memory");
-#else
-    __pipeline_memcpy_async(to, from, kPackBytes);
-#endif
-  }
-
-  template <class T>
-  WS_DEVICE void store(T* to, const Pack<T>& pack) const {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "r"(pack.words[0]),
-                 "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3]), "l"(policy_)
-                 : "memory");
-#else
-    pack.store(to);
-#endif
-  }
-
- private:
-  WS_DEVICE explicit Mover([[maybe_unused]] bool evictFirst) {
-#if __CUDA_ARCH__ >= 800
-    if (evictFirst)
-      asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy_));
-    else
-      asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy_));
-#endif
-  }
-
-  uint64_t policy_ = 0;
-};
-
 // A slot holds one pack of each array. Depth is how many slots are being fetched at a time.
 template <int Depth>
 class Ring {
@@ -127,13 +81,18 @@ class Ring {
   WS_DEVICE static T* packIn(char* slot, int array) {
     return reinterpret_cast<T*>(slot + array * kArrayBytes);
   }
-  // Calls fetch(mover, slot, index) ahead of visit(slot, index, step), for each of the thread's packs.
+  template <class T>
+  WS_DEVICE static void fetch(char* slot, int array, const T* from) {
+    // No L2 eviction hint: with one, ptxas 13.0 can emit an illegal instruction for sm_90.
+    __pipeline_memcpy_async(packIn<T>(slot, array), from, kPackBytes);
+  }
+
+  // Calls fetch(slot, index) ahead of visit(slot, index, step), for each of the thread's packs.
   template <class Fetch, class Visit>
   WS_DEVICE void sweepDown(Fetch fetch, Visit visit) const {
     Cursor ahead{0, 0, place_.start}, here = ahead;
     const auto fetchNext = [&] {
-      if (ahead.step < place_.steps)
-        fetch(moverIf(tiling().hints & 1 && isKept(ahead.step)), slots_ + ahead.offset, ahead.index);
+      if (ahead.step < place_.steps) fetch(slots_ + ahead.offset, ahead.index);
       __pipeline_commit();
       advance(ahead);
     };
@@ -147,8 +106,8 @@ class Ring {
     }
   }
 
-  // Starts the fetches of the sweep up, which then overlap the barrier. Calls fetch(mover, slot, index, kept), where
-  // `kept` says that the slot still holds what the sweep down left in it.
+  // Starts the fetches of the sweep up, which then overlap the barrier. Calls fetch(slot, index, kept), where `kept`
+  // says that the slot still holds what the sweep down left in it.
   template <class Fetch>
   WS_DEVICE void turn(Fetch fetch) {
     const int last = place_.steps - 1;
@@ -164,7 +123,7 @@ class Ring {
     for (; here_.step >= 0; retreat(here_)) {
       fetchPrevious(fetch);
       awaitOldest();
-      visit(moverIf(tiling().hints & 4 && here_.step >= tiling().lastingSteps), slots_ + here_.offset, here_.index);
+      visit(slots_ + here_.offset, here_.index);
     }
   }
 
@@ -174,9 +133,6 @@ class Ring {
     int64_t index;
   };
 
-  WS_DEVICE const Tiling& tiling() const { return place_.tiling; }
-  WS_DEVICE bool isKept(int step) const { return step >= place_.steps - tiling().slots; }
-  WS_DEVICE static Mover moverIf(bool passing) { return passing ? Mover::passing() : Mover::lasting(); }
   WS_DEVICE static void awaitOldest() {
     __pipeline_wait_prior(Depth - 1);
     // No barrier follows, so the compiler must be told that the slot has changed.
@@ -192,7 +148,8 @@ class Ring {
   }
   template <class Fetch>
   WS_DEVICE void fetchPrevious(Fetch fetch) {
-    if (ahead_.step >= 0) fetch(moverIf(tiling().hints & 2), slots_ + ahead_.offset, ahead_.index, isKept(ahead_.step));
+    if (ahead_.step >= 0)
+      fetch(slots_ + ahead_.offset, ahead_.index, ahead_.step >= place_.steps - place_.tiling.slots);
     __pipeline_commit();
     retreat(ahead_);
   }
