@@ -126,7 +126,10 @@ function addsBeforeRounding(out: View, a: View, b: View): boolean {
   );
 }
 
-const isEpilogueFor = (out: View, bias: View) => bias.dtype === out.dtype && isAligned(bias) && isRowMajor(out);
+/** In float64, cuBLAS's GEMMs with an epilogue take nearly twice as long as those without. */
+function isEpilogueFor(out: View, bias: View): boolean {
+  return bias.dtype === out.dtype && out.dtype !== 'float64' && isAligned(bias) && isRowMajor(out);
+}
 
 /** out = a b + bias, or out += that. Leading dims broadcast, any strides will do, and `out` may overlap the rest. */
 export function multiply(call: Launch, out: View, a: View, b: View, accumulate: boolean, bias?: View): void {

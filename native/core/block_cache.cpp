@@ -9,8 +9,8 @@
 namespace warpstep {
 namespace {
 
-// Blocks of one size cannot serve another, so a cache needs more than the most that was ever in use at once. It may
-// have a quarter more, and this much.
+// Blocks of one size cannot serve another, so a cache needs more than the most that was ever in use at once. A ResNet
+// step needs a fifth more; the cache may have half as much again, and this much.
 constexpr size_t kSpareBytes = 64 << 20;
 constexpr size_t kMostBins = 4096;
 
@@ -82,7 +82,7 @@ void* BlockCache::take(Stream& stream, size_t size) {
 
 void* BlockCache::takeNew(Stream& stream, size_t size) {
   const size_t busy = busyBytes_ + size, most = std::max(mostBusyBytes_, busy);
-  const size_t allowed = most + most / 4 + kSpareBytes - busy;
+  const size_t allowed = most + most / 2 + kSpareBytes - busy;
   if (idleBytes_ > allowed) shrinkTo(wellBelow(allowed));
   if (void* data = device_.newBlock(stream, size, false)) return data;
   device_.returnIdleMemory();

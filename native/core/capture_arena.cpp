@@ -9,10 +9,10 @@
 namespace warpstep {
 namespace {
 
-// What CUDA's own allocators give.
-constexpr size_t kAlignment = 256;
-// A tensor is small if the largest so far is this many times its size.
-constexpr size_t kSmallRatio = 64;
+// A large tensor is aligned as CUDA's pool would do it.
+constexpr size_t kLargeAlignment = 512, kSmallAlignment = 256;
+// A tensor is small if the largest so far is this many times its size, and always up to this many bytes.
+constexpr size_t kSmallRatio = 64, kAlwaysSmallBytes = 1024;
 // Addresses cost no memory, but a process has only 128 TiB of them for all its graphs.
 constexpr size_t kShortestRange = size_t(16) << 30, kRangeGrowth = 8;
 // From this size on, a capture takes over the memory that called work has left idle.
@@ -194,8 +194,9 @@ bool CaptureArena::mapUpTo(Heap& heap, size_t end) {
 }
 
 std::shared_ptr<Buffer> CaptureArena::allocate(Stream& stream, size_t bytes, bool untouched) {
-  const size_t size = roundUp(std::max<size_t>(bytes, 1), kAlignment);
-  auto& heaps = size * kSmallRatio <= largestSize_ ? small_ : large_;
+  const bool isSmall = bytes <= std::max(kAlwaysSmallBytes, largestSize_ / kSmallRatio);
+  const size_t size = roundUp(std::max<size_t>(bytes, 1), isSmall ? kSmallAlignment : kLargeAlignment);
+  auto& heaps = isSmall ? small_ : large_;
   Place place = untouched ? Place{} : bestFit(heaps, stream, size);
   if (!place.heap) place = extend(heaps, stream, size, untouched);
   if (!place.heap) return nullptr;

@@ -94,7 +94,9 @@ deviceTest('as one graph, it learns its text', (t, device) => {
 deviceTest('a captured step takes no more than 10% more memory than a called one', async (t, device) => {
   const run = new Run({ device }, { captured: false });
   run.train(0, 1);
-  const called = await peakBytesOf(device, () => run.step().dispose());
+  // On a new stream, so that the call has to find scratch memory, as the capture does.
+  const stream = new ws.Stream(device);
+  const called = await peakBytesOf(device, () => ws.withStream(stream, () => run.step().dispose()));
   const captured = await peakBytesOf(device, () => ws.Graph.capture(() => run.step(), device).replay());
   t.true(captured <= 1.1 * called, `${captured} bytes against ${called}`);
 });

@@ -9,6 +9,9 @@ import { batchedMatmul } from '../reference/matmul.mjs';
 
 const sizeOf = (shape) => shape.reduce((size, extent) => size * extent, 1);
 
+/** A sum of zeros has either sign, depending on whether the GEMM starts from 0 or from its first term. */
+const valuesOf = async (tensor) => (await tensor.read()).map((value) => value + 0);
+
 /** Small integers keep every sum exact. `layouts` are those of a, b, out and the two gradients. */
 async function checkProduct(t, { aShape, bShape, device, dtype = 'float32', layouts = [], accumulate = false }) {
   const random = new Random(sizeOf(aShape) + sizeOf(bShape));
@@ -27,7 +30,7 @@ async function checkProduct(t, { aShape, bShape, device, dtype = 'float32', layo
     ws.matmul(parameters[0].value, parameters[1].value, { bias: parameters[2].value, ...options });
 
   const expected = product.map((sum, at) => sum + bias[at % bias.length] + (accumulate ? old[at] : 0));
-  assertSame(t, await run({ out: make(old, shape, 2), accumulate }).read(), expected, label);
+  assertSame(t, await valuesOf(run({ out: make(old, shape, 2), accumulate })), expected, label);
 
   const weigh = ws.differentiable(() => ({
     output: ws.zeros([], { dtype, device }),
@@ -36,7 +39,7 @@ async function checkProduct(t, { aShape, bShape, device, dtype = 'float32', layo
   ws.gradients(parameters, () => weigh(run()), { accumulate });
   for (const [i, grad] of backward(upstream).entries()) {
     const total = grad.map((value, at) => value + (accumulate ? [a, b, bias][i][at] : 0));
-    assertSame(t, await parameters[i].grad.read(), total, `gradient ${i} of ${label}`);
+    assertSame(t, await valuesOf(parameters[i].grad), total, `gradient ${i} of ${label}`);
   }
 }
 
