@@ -14,6 +14,7 @@ import { assessStep } from '../bench/step-results.mjs';
 import { callCases } from '../bench/sweep/calls.mjs';
 import { GROWTH_CASES, NEIGHBOURS } from '../bench/sweep/neighbours.mjs';
 import { judge } from '../bench/sweep/results.mjs';
+import { prepareCall } from '../bench/workloads/call.mjs';
 import { deviceTest } from './helpers/devices.mjs';
 
 const directory = mkdtempSync(join(tmpdir(), 'warpstep-bench-'));
@@ -58,6 +59,15 @@ test('every exported op has a case in the sweep', (t) => {
   const excused = Object.values(NOT_OPS).flatMap((names) => names.split(/\s+/));
   const functions = Object.keys(ws).filter((name) => typeof ws[name] === 'function');
   t.deepEqual(functions.filter((name) => !swept.has(name)).sort(), excused.sort());
+});
+
+test('a large input gets its gradient as an activation does, with a copy only if it is shared', async (t) => {
+  const x = { shape: [3, 5], dtype: 'float32' };
+  const prepare = (callee, ...args) => prepareCall({ op: 'call', callee, args, gradient: true }, 0);
+  const [shared, own] = [prepare('add', x, 1), prepare('exp', x)];
+  for (const { run } of [shared, own]) run();
+  t.deepEqual(await shared.grads[0].read(), await shared.upstream.read());
+  t.deepEqual(await own.grads[0].read(), new Float32Array(15));
 });
 
 test('a seed fixes the shapes of the sweep, and another seed changes some', (t) => {

@@ -15,7 +15,7 @@ export interface Case<S extends Spec = Spec> {
 }
 
 /** The bytes of a call's main tensor. A large one is several times any L2 cache; a tiny one has tiny extents too. */
-const BYTES = { large: 2.1e8, medium: 2 ** 22, tiny: 0 };
+const BYTES = { large: 2.1e8, medium: 2 ** 22, small: 2 ** 17, tiny: 0 };
 export type Size = keyof typeof BYTES;
 
 export const FLOATS: DType[] = ['bfloat16', 'float16', 'float32', 'float64'];

@@ -3,6 +3,7 @@ import * as ws from 'warpstep';
 import { type Argument, createTensor, isFloat, replaceTensors, tensorSpecsIn } from './arguments.mjs';
 import type { Workload } from './index.mjs';
 import { bytesPerElement } from './reference.mjs';
+import { asActivation, lossWithGradient, upstreamFor } from './tape.mjs';
 
 export interface CallSpec {
   op: 'call';
@@ -19,40 +20,41 @@ export interface CallSpec {
   backwardBytes?: number;
 }
 
+/** An op, and the objects that it needs. */
 interface Callee {
-  call: () => unknown;
+  call: (...args: never[]) => unknown;
   parameters?: ws.Parameter[];
   held?: { dispose(): void }[];
 }
 
+interface BatchNormOptions {
+  activation?: 'relu';
+  residual?: ws.Tensor;
+}
+
 const HOST_BOUND_BYTES = 2 ** 24;
 
-/** Methods, and ops that need an object which JSON cannot describe. */
-const WRAPPED: Partial<Record<string, (...args: never[]) => Callee>> = {
-  to: (x: ws.Tensor, options?: ws.TensorOptions) => ({ call: () => x.to(options) }),
-  fill: (x: ws.Tensor, value: number) => ({ call: () => void x.fill(value) }),
-  dropout(x: ws.Tensor, { p }: { p: number }) {
+/** Methods, and ops that need an object which JSON cannot describe. Each is made from a sample of its arguments. */
+const WRAPPED: Partial<Record<string, (...sample: never[]) => Callee>> = {
+  to: () => ({ call: (x: ws.Tensor, options?: ws.TensorOptions) => x.to(options) }),
+  fill: () => ({ call: (x: ws.Tensor, value: number) => void x.fill(value) }),
+  dropout() {
     const generator = new ws.RandomGenerator(1);
-    return { call: () => ws.dropout(x, { p, generator }), held: [generator] };
+    return { call: (x: ws.Tensor, { p }: { p: number }) => ws.dropout(x, { p, generator }), held: [generator] };
   },
-  SyncBatchNorm(x: ws.Tensor, { activation, residual }: { activation?: 'relu'; residual?: ws.Tensor }) {
-    const layer = new ws.SyncBatchNorm(x.shape[1], { activation, dtype: x.dtype === 'float64' ? x.dtype : 'float32' });
-    const call = () => layer.forward(x, { residual }).output;
+  SyncBatchNorm({ shape, dtype }: ws.Tensor, { activation }: BatchNormOptions) {
+    const layer = new ws.SyncBatchNorm(shape[1], { activation, dtype: dtype === 'float64' ? dtype : 'float32' });
+    const call = (x: ws.Tensor, { residual }: BatchNormOptions) => layer.forward(x, { residual }).output;
     return { call, parameters: layer.parameters(), held: [layer] };
   },
 };
 
-function exported(name: string) {
+function calleeFor(name: string, sample: never[]): Callee {
+  const wrap = WRAPPED[name];
+  if (wrap) return wrap(...sample);
   const op = (ws as Record<string, unknown>)[name];
   if (typeof op !== 'function') throw new Error(`warpstep does not export ${name}`);
-  return op as (...args: unknown[]) => unknown;
-}
-
-function bind(callee: string, args: unknown[]): Callee {
-  const wrap = WRAPPED[callee];
-  if (wrap) return wrap(...(args as never[]));
-  const op = exported(callee);
-  return { call: () => op(...args) };
+  return { call: op as Callee['call'] };
 }
 
 const tensorsIn = (result: unknown): ws.Tensor[] =>
@@ -61,44 +63,50 @@ const tensorsIn = (result: unknown): ws.Tensor[] =>
 const bytesOf = (tensors: ws.Tensor[]) =>
   tensors.reduce((bytes, { size, dtype }) => bytes + size * bytesPerElement(dtype), 0);
 
-/** A stand-in for a loss that launches nothing, and gives its input the gradient `upstream`. */
-export const lossWithGradient = (upstream: ws.Tensor, zero: ws.Tensor) =>
-  ws.differentiable<[ws.Tensor]>(() => ({ output: zero.reshape([]), backward: () => [upstream] }));
-
-/** A random gradient with the dtype and layout of `output`. */
-export const upstreamFor = (output: ws.Tensor) =>
-  ws.scope(() => ws.parameter(output).grad.copyFrom(ws.randn(output.shape, { dtype: output.dtype, seed: 0 })));
-
-/** Builds the arguments and makes the call once. Everything returned belongs to the caller's scope. */
-export function prepareCall({ callee, args, gradient }: CallSpec) {
-  const inputs: ws.Tensor[] = [];
-  const variables: ws.Parameter[] = [];
-  const built = replaceTensors(args, (spec) => {
-    const tensor = createTensor(spec, inputs.length + 1);
-    inputs.push(tensor);
-    if (gradient && isFloat(spec.dtype) && !spec.constant) variables.push(ws.parameter(tensor));
-    return tensor;
-  });
-  const { call, parameters = [], held = [] } = bind(callee, built as unknown[]);
-  const outputs = tensorsIn(call());
-  const grads = variables.map(({ grad }) => grad);
-  const forward = () => {
-    ws.scope(() => void call());
+/**
+ * Builds the arguments and makes the call once. Everything returned belongs to the caller's scope. Inputs of at least
+ * `activationBytes` are treated as activations, and their `grads` may stay unwritten; the others are parameters.
+ */
+export function prepareCall({ callee, args, gradient }: CallSpec, activationBytes = Infinity) {
+  const specs = tensorSpecsIn(args);
+  const inputs = specs.map((spec, i) => createTensor(spec, i + 1));
+  const argumentsFrom = (tensors: ws.Tensor[]) => {
+    let next = 0;
+    return replaceTensors(args, () => tensors[next++]) as never[];
   };
-  if (!gradient) return { inputs, outputs, grads, held, run: forward };
+  const plain = argumentsFrom(inputs);
+  const { call, parameters = [], held = [] } = calleeFor(callee, plain);
+  const outputs = tensorsIn(call(...plain));
+  if (!gradient) {
+    const run = () => {
+      ws.scope(() => void call(...plain));
+    };
+    return { inputs, outputs, grads: [] as ws.Tensor[], held, run };
+  }
 
-  const all = [...variables, ...parameters];
-  const zero = ws.zeros([]);
+  const variables = inputs.filter(({ dtype }, i) => isFloat(dtype) && !specs[i].constant).map((x) => ws.parameter(x));
+  const activations = variables.filter(({ value }) => bytesOf([value]) >= activationBytes);
+  const source = ws.parameter(ws.zeros([]));
+  const all = [...variables.filter((variable) => !activations.includes(variable)), ...parameters];
+  if (activations.length > 0) all.push(source);
+  const tracked = (input: ws.Tensor) => {
+    const activation = activations.find(({ value }) => value === input);
+    return activation ? asActivation(activation, source) : input;
+  };
   const upstream = outputs[0].shape.length === 0 ? undefined : upstreamFor(outputs[0]);
-  const toLoss = upstream ? lossWithGradient(upstream, zero) : (loss: ws.Tensor) => loss;
-  const run = () => {
-    ws.gradients(all, () => toLoss(call() as ws.Tensor)).dispose();
+  const loss = () => {
+    const output = call(...(activations.length > 0 ? argumentsFrom(inputs.map(tracked)) : plain)) as ws.Tensor;
+    return upstream ? lossWithGradient(output, upstream) : output;
   };
-  return { inputs, outputs, grads, upstream, held: [...held, zero], run };
+  const run = () => {
+    ws.gradients(all, loss).dispose();
+  };
+  const grads = variables.map(({ grad }) => grad);
+  return { inputs, outputs, grads, upstream, held: [...held, source.value, source.grad], run };
 }
 
 export function call(spec: CallSpec): Workload {
-  const { inputs, outputs, grads, upstream, held, run } = prepareCall(spec);
+  const { inputs, outputs, grads, upstream, held, run } = prepareCall(spec, HOST_BOUND_BYTES);
   const forwardBytes = spec.bytes ?? bytesOf([...inputs, ...outputs]);
   // A reduced loss can make its gradient in the forward pass, so it rereads nothing.
   const reread = spec.rereads && upstream ? { inputs, output: outputs }[spec.rereads] : [];

@@ -2,7 +2,7 @@
 import * as ws from 'warpstep';
 import { Conv2d } from 'warpstep/nn';
 import { CHANNELS_LAST, createTensor } from './arguments.mjs';
-import { lossWithGradient, upstreamFor } from './call.mjs';
+import { asActivation, lossWithGradient, upstreamFor } from './tape.mjs';
 
 /** Runs `forward`, and describes each call that it made of a Conv2d. */
 function traceConvolutions(forward: () => unknown) {
@@ -27,16 +27,13 @@ function traceConvolutions(forward: () => unknown) {
 
 /** Runs each convolution of `forward` with its weight's gradient, and its input's unless that is the images. */
 export function convolutionsOf(forward: () => unknown, images: ws.Tensor): () => void {
-  const zero = ws.zeros([]);
   const passes = traceConvolutions(forward).map(({ weight, shape, stride, padding }, i) => {
     const x = createTensor({ shape, dtype: images.dtype, order: CHANNELS_LAST }, i);
-    const convolve = () => ws.conv2d(x, weight.value, { stride, padding });
-    const toLoss = lossWithGradient(
-      ws.scope(() => upstreamFor(convolve())),
-      zero,
-    );
-    const parameters = x.shape[1] === images.shape[1] ? [weight] : [weight, ws.parameter(x)];
-    return () => ws.gradients(parameters, () => toLoss(convolve()));
+    const convolve = (input: ws.Tensor) => ws.conv2d(input, weight.value, { stride, padding });
+    const upstream = ws.scope(() => upstreamFor(convolve(x)));
+    const variable = x.shape[1] === images.shape[1] ? undefined : ws.parameter(x);
+    return () =>
+      ws.gradients([weight], () => lossWithGradient(convolve(variable ? asActivation(variable, weight) : x), upstream));
   });
   return () => {
     for (const pass of passes) pass().dispose();
