@@ -1,4 +1,4 @@
-// The calls of the benchmark sweep at tiny sizes: every op with its gradient, in each dtype and layout.
+// The calls of the benchmark sweep at small sizes: every op with its gradient, in each dtype and layout.
 import { callCases } from '../../bench/sweep/calls.mjs';
 import { tensorSpecsIn } from '../../bench/workloads/arguments.mjs';
 import { type CallSpec, prepareCall } from '../../bench/workloads/call.mjs';
@@ -22,7 +22,10 @@ function compute(name: string, spec: CallSpec): Case {
   }
 }
 
-export const computeCalls = () =>
-  callCases('tiny', SEED)
-    .filter(({ spec }) => isCompared(spec))
+/** A call's case with a gradient has its forward results too, so the one without is skipped. */
+export function computeCalls(size: 'tiny' | 'small'): Case[] {
+  const all = callCases(size, SEED);
+  return all
+    .filter(({ spec }, i) => isCompared(spec) && all.at(i + 1)?.spec.args !== spec.args)
     .map(({ name, spec }) => compute(name, spec));
+}

@@ -19,7 +19,9 @@ const COMPARE = fileURLToPath(new URL('compare.py', import.meta.url));
 const SUITES = [
   { name: 'files', compute: computeFiles },
   { name: 'kernels', compute: computeKernels },
-  { name: 'calls', compute: computeCalls },
+  { name: 'calls', compute: () => computeCalls('tiny') },
+  // A few rows of the real widths, which reach the kernels that large calls use.
+  { name: 'widths', compute: () => computeCalls('small') },
   { name: 'transformer', compute: computeTransformer },
   { name: 'resnet', compute: computeResNet },
   { name: 'retinanet', compute: computeRetinaNet },
