@@ -68,6 +68,7 @@ deviceTest('indexSelect’s gradient sums each row’s terms, for many rows or m
     [3, 8, 5000],
     [256, 5, 700],
     [70_000, 1, 140_001],
+    [2, 1, 140_001],
     [4, 8, 0],
   ]) {
     // Cubing makes the first rows common, like the words of a text. Small integers sum exactly.

@@ -158,7 +158,8 @@ deviceTest('layerNorm and its gradients, with rows for every size of group', asy
       : [
           [40_001, 24],
           [140, 8200],
-          [140, 6201],
+          [300, 1001],
+          [140, 8201],
         ];
   for (const shape of [...SHAPES, [2, 16_392], ...manyRows]) {
     const check = layerNormProblem(shape);

@@ -11,7 +11,7 @@ import { denseStrides, repeatsElements, type View } from '../../tensor/view.js';
 import { defineOp, type Derivative, launch, NO_GRADIENT_NEEDED } from '../gateway.js';
 import { type Launch, resultOf } from '../launch.js';
 import type { Operands } from '../operands.js';
-import { widerOf } from './results.js';
+import { contribute, widerOf } from './results.js';
 
 export const OUT = ['out'];
 export const COMPARABLE: readonly DType[] = [...NUMBERS, 'bool'];
@@ -104,15 +104,22 @@ function compileRules(names: readonly string[], rules: Record<string, Rule<strin
         }
         const values = step.saved.map((value) => value ?? upstream.totalView());
         launch({ op, place: gradient.place }, (call) => {
+          const produce = (term: View) => {
+            evaluateInto(
+              op,
+              step.formula,
+              widerOf(output.dtype, term.dtype),
+              term,
+              values.map((value) => readable(call, value, term)),
+            );
+          };
+          if (sameShape(gradient.shape, output.shape)) {
+            contribute(call, gradient, output.strides, produce);
+            return;
+          }
           // A term that is still to be summed into a wider gradient must not overflow first.
           const term = call.allocate(output.shape, widerOf(output.dtype, gradient.dtype), output.strides);
-          evaluateInto(
-            op,
-            step.formula,
-            term.dtype,
-            term,
-            values.map((value) => readable(call, value, term)),
-          );
+          produce(term);
           gradient.addView(term);
         });
       }

@@ -4,11 +4,13 @@ import { expectNumber, expectOptions, NON_NEGATIVE } from '../../runtime/argumen
 import { unexpected } from '../../runtime/errors.js';
 import { fill, withTemporary } from '../../tensor/copy.js';
 import { atLeastAsWide, type DType, FLOATS, wideOf } from '../../tensor/dtype.js';
+import { contiguousStrides } from '../../tensor/shape.js';
 import type { Tensor } from '../../tensor/tensor.js';
 import { optionalSlot, segment, slot, type View } from '../../tensor/view.js';
 import { defineOp, launch } from '../gateway.js';
 import { type Launch, resultOf } from '../launch.js';
 import type { OutOptions } from './formula.js';
+import { contribute } from './results.js';
 import { MAX_ROW_LENGTH } from './softmax.js';
 
 const OP = 'layerNorm';
@@ -49,21 +51,23 @@ function derive(node: Node, result: Tensor, { x, weight, bias, rows, length }: P
     launch({ op: OP, place: x.storage.place }, (call) => {
       const [values, grad] = [call.input(x), call.input(upstream.totalView())];
       const weights = readColumns(call, weight, x.dtype);
-      const term = call.allocate(x.shape, x.dtype);
       const sums = (gradWeight ?? gradBias) && call.allocate([2, length], statistics.dtype);
       if (sums && rows === 0) fill(OP, sums, 0);
-      native.layerNormBackward(
-        call.stream,
-        rows,
-        length,
-        slot(values),
-        slot(grad),
-        optionalSlot(weights),
-        slot(statistics),
-        slot(term),
-        optionalSlot(sums),
-      );
-      gradInput?.addView(term);
+      const produce = (term: View) => {
+        native.layerNormBackward(
+          call.stream,
+          rows,
+          length,
+          slot(values),
+          slot(grad),
+          optionalSlot(weights),
+          slot(statistics),
+          slot(term),
+          optionalSlot(sums),
+        );
+      };
+      if (gradInput) contribute(call, gradInput, contiguousStrides(x.shape), produce);
+      else produce(call.allocate(x.shape, x.dtype));
       if (!sums) return;
       gradWeight?.addView(segment(sums, 0, [length]));
       gradBias?.addView(segment(sums, length, [length]));

@@ -11,7 +11,7 @@ import { denseStrides, restride, type View } from '../../tensor/view.js';
 import { defineOp, type Derivative, launch, NO_GRADIENT_NEEDED } from '../gateway.js';
 import { type Launch, resultOf } from '../launch.js';
 import type { Operands } from '../operands.js';
-import { stridesLike } from './results.js';
+import { contribute, stridesLike } from './results.js';
 
 const MAX_INDEXED_LENGTH = 2 ** 31 - 1;
 const OPTIONS = ['dim', 'keepDims', 'out'];
@@ -170,16 +170,14 @@ export const mean = defineOp('mean', (operands, x: Tensor, options?: ReduceOptio
   return reduction.run('mean', reduction.input.dtype, false, spreading(reduction, reduction.count));
 });
 
-/** Shares each result's gradient among the elements that equal it. */
-function shareAmongTies(call: Launch, x: View, picked: View, grad: View): View {
+/** Shares each result's gradient among the elements that equal it. `ties` first marks those, then gets their shares. */
+function shareAmongTies(call: Launch, x: View, picked: View, grad: View, ties: View): void {
   const { op } = call;
-  const ties = call.allocate(x.shape, x.dtype, denseStrides(x));
   evaluateInto(op, TIES, x.dtype, ties, [x.flags === 0 ? x : call.copyOf(x), picked]);
   const shares = call.allocate(picked.shape, wideOf(x.dtype), stridesLike(ties, picked.shape));
   reduceInto(op, 'sum', shares, ties, false);
   evaluateInto(op, DIV, x.dtype, shares, [grad, shares]);
   evaluateInto(op, WHERE, x.dtype, ties, [ties, shares, 0]);
-  return ties;
 }
 
 function defineExtreme(op: 'max' | 'min') {
@@ -193,7 +191,9 @@ function defineExtreme(op: 'max' | 'min') {
       const picked = reduction.withAllDims(Tensor.viewOf(op, 'the result', node.save('the result', result)));
       node.derive(result, (upstream) => {
         launch({ op, place: gradient.place }, (call) => {
-          gradient.addView(shareAmongTies(call, input, picked, reduction.withAllDims(upstream.totalView())));
+          contribute(call, gradient, denseStrides(input), (term) => {
+            shareAmongTies(call, input, picked, reduction.withAllDims(upstream.totalView()), term);
+          });
         });
       });
     });

@@ -10,6 +10,7 @@ import { denseStrides, isPlain, slot, type View } from '../../tensor/view.js';
 import { defineOp, launch } from '../gateway.js';
 import { type Launch, resultOf } from '../launch.js';
 import type { OutOptions } from './formula.js';
+import { contribute } from './results.js';
 
 const OPTIONS = ['dim', 'out'];
 export const MAX_ROW_LENGTH = 2 ** 31 - 1;
@@ -77,8 +78,8 @@ function defineSoftmax(op: string, logarithm: boolean) {
         const output = Tensor.viewOf(op, 'the result', node.save('the result', result));
         node.derive(result, (upstream) => {
           launch({ op, place: gradient.place }, (call) => {
-            const term = call.allocate(shape, input.dtype, strides);
-            if (term.size > 0) {
+            contribute(call, gradient, strides, (term) => {
+              if (term.size === 0) return;
               const [grad, outerStride] = readRows(call, upstream.totalView(), plan, dim);
               const y = call.input(output, strides);
               native.softmaxBackward(
@@ -92,8 +93,7 @@ function defineSoftmax(op: string, logarithm: boolean) {
                 slot(y),
                 slot(term),
               );
-            }
-            gradient.addView(term);
+            });
           });
         });
       },

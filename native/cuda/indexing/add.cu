@@ -1,6 +1,7 @@
 // Adds rows at indices without floating-point atomics. A stable radix sort by row makes each row's terms one run, in
 // the order of their positions, and one thread for each pack of columns sums that run. So that a row with thousands of
-// terms does not hold the rest up, every aligned chunk of terms that lies within one run is summed beforehand.
+// terms does not hold the rest up, every aligned chunk of 32 terms that lies within one run is summed beforehand, and
+// likewise every 32 such chunks, and so on. A run then takes at most 62 additions at each level.
 #include "core/ops/indexing.h"
 #include "cuda/kernel/divider.cuh"
 #include "cuda/kernel/pack.cuh"
@@ -86,15 +87,25 @@ __global__ void __launch_bounds__(kDigits) placeByDigit(SortPass pass) {
   }
 }
 
+constexpr int kChunkBits = 5, kChunkLength = 1 << kChunkBits, kMostLevels = 4;
+
+// Level 0 is the terms, and an item of each further level is the sum of a chunk of the level below.
 template <class T, int V>
 struct Runs {
   using W = Wide<T>;
   IndexAdd op;
   const Term* terms;
-  // [chunks, rowLength], filled only for chunks that lie within one run.
+  // The levels from 1 on, one after another, as rows. Only items that lie within one run are filled.
   W* chunkSums;
-  int64_t chunkLength;
+  int levels;
   Divider<int64_t> packsPerRow;
+
+  WS_INLINE static int64_t itemsBelow(int level, int64_t count) {
+    int64_t items = 0;
+    for (int lower = 1; lower < level; ++lower) items += count >> lower * kChunkBits;
+    return items;
+  }
+  WS_DEVICE W* sumsOf(int level) const { return chunkSums + itemsBelow(level, op.count) * op.rowLength; }
 
   // Adds the packs at rowAt(begin), ..., rowAt(end - 1), with several loads in flight.
   template <class RowAt>
@@ -114,8 +125,25 @@ struct Runs {
     }
   }
 
-  WS_DEVICE void addTerms(W (&sums)[V], int64_t begin, int64_t end, int64_t column) const {
-    addRows(sums, begin, end, [&](int64_t at) { return op.x.as<T>() + terms[at].position * op.rowLength + column; });
+  WS_DEVICE void addItems(W (&sums)[V], int level, int64_t begin, int64_t end, int64_t column) const {
+    if (level == 0)
+      return addRows(sums, begin, end,
+                     [&](int64_t at) { return op.x.as<T>() + terms[at].position * op.rowLength + column; });
+    const W* items = sumsOf(level) + column;
+    addRows(sums, begin, end, [&](int64_t at) { return items + at * op.rowLength; });
+  }
+
+  // Where the row's run starts, or would.
+  WS_DEVICE int64_t headOf(uint32_t row) const {
+    int64_t low = 0;
+    for (int64_t high = op.count; low < high;) {
+      const int64_t middle = (low + high) / 2;
+      if (terms[middle].row < row)
+        low = middle + 1;
+      else
+        high = middle;
+    }
+    return low;
   }
 
   // Gallops, since most runs are short, and then bisects.
@@ -130,39 +158,43 @@ struct Runs {
   }
 };
 
-// A thread for each chunk and pack of columns.
+// A thread for each item of the level and pack of columns.
 template <class T, int V>
-__global__ void __launch_bounds__(kBlock) sumChunks(Runs<T, V> runs) {
+__global__ void __launch_bounds__(kBlock) sumChunks(Runs<T, V> runs, int level) {
   awaitEarlierKernels();
-  const auto [chunk, pack] = runs.packsPerRow(int64_t(blockIdx.x) * kBlock + threadIdx.x);
-  const int64_t begin = chunk * runs.chunkLength, end = begin + runs.chunkLength;
+  const auto [item, pack] = runs.packsPerRow(int64_t(blockIdx.x) * kBlock + threadIdx.x);
+  const int64_t begin = item << level * kChunkBits, end = (item + 1) << level * kChunkBits;
   if (end > runs.op.count || runs.terms[begin].row != runs.terms[end - 1].row) return;
   Wide<T> sums[V] = {};
-  runs.addTerms(sums, begin, end, pack * V);
-  Pack<Wide<T>, V>::of(sums).store(runs.chunkSums + chunk * runs.op.rowLength + pack * V);
+  runs.addItems(sums, level - 1, item * kChunkLength, (item + 1) * kChunkLength, pack * V);
+  Pack<Wide<T>, V>::of(sums).store(runs.sumsOf(level) + item * runs.op.rowLength + pack * V);
 }
 
-// A thread for each term and pack of columns, of which only those at the head of a run have work.
+// For each pack of columns, a thread for each term, of which only those at the head of a run have work. With `byRow`,
+// for far fewer rows than terms, there is one for each row, which searches for its run.
 template <class T, int V>
-__global__ void __launch_bounds__(kBlock) sumRuns(Runs<T, V> runs) {
+__global__ void __launch_bounds__(kBlock) sumRuns(Runs<T, V> runs, bool byRow) {
   awaitEarlierKernels();
   using W = Wide<T>;
   const IndexAdd& op = runs.op;
-  const auto [head, pack] = runs.packsPerRow(int64_t(blockIdx.x) * kBlock + threadIdx.x);
-  if (head >= op.count) return;
+  const auto [task, pack] = runs.packsPerRow(int64_t(blockIdx.x) * kBlock + threadIdx.x);
+  if (task >= (byRow ? op.rows : op.count)) return;
+  const int64_t head = byRow ? runs.headOf(uint32_t(task)) : task, column = pack * V;
+  if (head == op.count) return;
   const uint32_t row = runs.terms[head].row;
-  if (row == op.rows || (head > 0 && runs.terms[head - 1].row == row)) return;
+  if (byRow ? row != task : row == op.rows || (head > 0 && runs.terms[head - 1].row == row)) return;
 
-  const int64_t column = pack * V, end = runs.endOfRun(head);
+  // At each level, the items before the run's first whole chunk and after its last. The chunks are the next level's.
   W sums[V] = {};
-  if (end - head < runs.chunkLength) {
-    runs.addTerms(sums, head, end, column);
-  } else {
-    const int64_t firstChunk = divideUp(head, runs.chunkLength), endChunk = end / runs.chunkLength;
-    runs.addTerms(sums, head, firstChunk * runs.chunkLength, column);
-    runs.addRows(sums, firstChunk, endChunk,
-                 [&](int64_t chunk) { return runs.chunkSums + chunk * op.rowLength + column; });
-    runs.addTerms(sums, endChunk * runs.chunkLength, end, column);
+  int64_t begin = head, end = runs.endOfRun(head);
+#pragma unroll 1
+  for (int level = 0; begin < end; ++level) {
+    const int64_t firstChunk = divideUp(begin, kChunkLength), endChunk = end / kChunkLength;
+    const bool isTop = level + 1 == runs.levels || firstChunk >= endChunk;
+    runs.addItems(sums, level, begin, isTop ? end : firstChunk * kChunkLength, column);
+    if (isTop) break;
+    runs.addItems(sums, level, endChunk * kChunkLength, end, column);
+    begin = firstChunk, end = endChunk;
   }
   const auto addTo = [&](auto* out) {
     out += row * op.rowLength + column;
@@ -184,11 +216,12 @@ void launchIndexAdd(Stream& stream, const IndexAdd& op) {
   constexpr int64_t kMostTiles = 256;
   const int64_t tileLength = roundUp(divideUp(op.count, kMostTiles), 2 * kDigits),
                 tiles = divideUp(op.count, tileLength);
-  // A thread's longest loop is over a chunk, or over a run's chunks.
-  const int64_t chunkLength = powerOfTwoAtLeast(int64_t(sqrt(double(op.count))) / 4, 16, 1 << 14),
-                chunks = op.count / chunkLength;
+  // A level is worth its launch if the one below could otherwise have a run of several chunks.
+  int levels = 1;
+  while (levels < kMostLevels && op.count >> levels * kChunkBits >= 4) ++levels;
 
-  const int64_t sumBytes = roundUp(chunks * op.rowLength * sizeof(Wide<T>), kPackBytes);
+  const int64_t sumBytes =
+      roundUp(Runs<T, V>::itemsBelow(levels, op.count) * op.rowLength * sizeof(Wide<T>), kPackBytes);
   char* scratch = stream.scratch<char>(sumBytes + 2 * op.count * sizeof(Term) + tiles * kDigits * sizeof(uint32_t));
   Term* const buffers = reinterpret_cast<Term*>(scratch + sumBytes);
   SortPass pass{op, nullptr, buffers, reinterpret_cast<uint32_t*>(buffers + 2 * op.count), tileLength, 0};
@@ -200,9 +233,11 @@ void launchIndexAdd(Stream& stream, const IndexAdd& op) {
   }
 
   const int64_t packs = op.rowLength / V;
-  const Runs<T, V> runs{op, pass.from, reinterpret_cast<Wide<T>*>(scratch), chunkLength, Divider<int64_t>(packs)};
-  launch(stream, sumChunks<T, V>, {divideUp(chunks * packs, kBlock)}, runs);
-  launch(stream, sumRuns<T, V>, {divideUp(op.count * packs, kBlock)}, runs);
+  const Runs<T, V> runs{op, pass.from, reinterpret_cast<Wide<T>*>(scratch), levels, Divider<int64_t>(packs)};
+  for (int level = 1; level < levels; ++level)
+    launch(stream, sumChunks<T, V>, {divideUp((op.count >> level * kChunkBits) * packs, kBlock)}, runs, level);
+  const bool byRow = op.rows < op.count / 8;
+  launch(stream, sumRuns<T, V>, {divideUp((byRow ? op.rows : op.count) * packs, kBlock)}, runs, byRow);
 }
 
 }  // namespace

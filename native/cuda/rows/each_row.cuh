@@ -1,7 +1,7 @@
 // Runs a body on every row of an array, with a group of threads for each row. A Body has:
 //   Element, kInputs      the type and number of the arrays that it reads
 //   kWrites               whether it writes an array of rows
-//   kTakesRaggedRows      whether padding alone makes it right on a row that starts or ends inside a pack
+//   kTakesInnerDim        whether rows may be along another dim than the last
 //   kLargestGroup         the most threads for one row
 //   padding()             what stands in for elements outside the row
 //   operator()(row, task, out)   called by every thread, also those left without a row, which get an empty one
@@ -36,25 +36,24 @@ struct Rows {
 template <class Body>
 using RowsOf = Rows<typename Body::Element, Body::kInputs>;
 
-template <class Body, int V>
-constexpr Packing kPackingOf = V > 1 && Body::kTakesRaggedRows ? Packing::Ragged : Packing::Whole;
+template <class Body, Packing Packs>
+using RowOf = Row<typename Body::Element, Body::kInputs, Packs>;
 
-template <class Body, int V, Packing Packs = kPackingOf<Body, V>>
-using RowOf = Row<typename Body::Element, V, Body::kInputs, Packs>;
-
-// Rows of single elements need more registers than a block of 1024 threads can have.
-template <class Body, int V>
-constexpr int kLargestGroupOf = V > 1 ? Body::kLargestGroup : kBlock;
-template <class Body, int V>
-constexpr int kBlocksAtOnceOf = V > 1                                 ? 1024 / Body::kLargestGroup
+// Strided rows have a thread each, and need more registers than 1024 threads can have.
+template <class Body, Packing Packs>
+constexpr int kThreadsOf = Packs == Packing::Strided ? kBlock : Body::kLargestGroup;
+template <class Body, Packing Packs>
+constexpr int kBlocksAtOnceOf = Packs != Packing::Strided             ? 1024 / Body::kLargestGroup
                                 : sizeof(typename Body::Element) == 8 ? 2
                                                                       : 3;
 
 // Each group reads its row straight from global memory.
-template <class Body, int V, Packing Packs = kPackingOf<Body, V>>
-__global__ void __launch_bounds__(kLargestGroupOf<Body, V>, kBlocksAtOnceOf<Body, V>)
+template <class Body, Packing Packs>
+__global__ void __launch_bounds__(kThreadsOf<Body, Packs>, kBlocksAtOnceOf<Body, Packs>)
     visitRows(Body body, RowsOf<Body> rows, RowGroup group, Divider<int64_t> tasksPerSlab) {
   awaitEarlierKernels();
+  // As a constant, it takes the shuffles and most of the index arithmetic out of the code.
+  if (Packs == Packing::Strided) group = RowGroup{1};
   const int64_t index = group.indexInGrid();
   int64_t slab = index, within = 0;
   if (tasksPerSlab.divisor > 1) {
@@ -69,15 +68,16 @@ __global__ void __launch_bounds__(kLargestGroupOf<Body, V>, kBlocksAtOnceOf<Body
 #pragma unroll
   for (int i = 0; i < Body::kInputs; ++i)
     inputs[i] = rows.inputs[i] + (i ? denseStart : slab * rows.outerStride + start);
-  const RowOf<Body, V, Packs> row(group, inputs, exists ? uint32_t(length) : 0, uint32_t(rows.inner), body.padding(),
-                                  rows.out + denseStart);
+  const RowOf<Body, Packs> row(group, inputs, exists ? uint32_t(length) : 0, uint32_t(rows.inner), body.padding(),
+                               rows.out + denseStart);
+  if (Body::kWrites && Packs != Packing::Strided) row.prefetchRest();
   body(row, RowTask{index, firstColumn, exists && group.member() == 0}, rows.out + denseStart);
 }
 
 // For short rows, which packs do not divide well. A block moves a tile of consecutive rows into shared memory as one
 // run of packs, its groups work on the rows there, and the results replace input 0 and leave as packs.
 template <class Body>
-__global__ void __launch_bounds__(kBlock, kBlocksAtOnceOf<Body, 1>)
+__global__ void __launch_bounds__(kBlock, blocksAtOnce(sizeof(typename Body::Element) == 8 ? 4 : 6, kBlock))
     visitTiles(Body body, RowsOf<Body> rows, RowGroup group, int tileRows) {
   awaitEarlierKernels();
   using T = typename Body::Element;
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kBlock, kBlocksAtOnceOf<Body, 1>)
     const T* inputs[Body::kInputs];
 #pragma unroll
     for (int i = 0; i < Body::kInputs; ++i) inputs[i] = tile + (i * tileRows + own) * length;
-    const RowOf<Body, 1> row(group, inputs, own < count ? length : 0, 1, body.padding());
+    const RowOf<Body, Packing::Staged> row(group, inputs, own < count ? length : 0, 1, body.padding(), nullptr);
     body(row, RowTask{firstRow + own, 0, own < count && group.member() == 0}, tile + own * length);
   }
 
@@ -113,12 +113,14 @@ __global__ void __launch_bounds__(kBlock, kBlocksAtOnceOf<Body, 1>)
 
 template <class Body>
 void launchTiles(Stream& stream, const Body& body, const RowsOf<Body>& rows) {
-  constexpr int kTileBytes = 16 * 1024;
-  // Rows whose length has a large power of two in it would start in the same banks, unless they have more threads.
-  const int spread = std::max<int>(1, (rows.length & -rows.length) / 4);
-  const RowGroup group = groupToCache<RowOf<Body, 1>>(rows.length, std::min(spread, kWarp), kWarp);
+  constexpr int kTileBytes = 24 * 1024;
+  const int rowBytes = int(rows.length * sizeof(*rows.out)) * Body::kInputs;
+  // The fewest threads for a row that keep the tile small. Rows whose bytes have a large power of two in them would
+  // start in the same banks, and get more.
+  const int spread = int((rows.length & -rows.length) * sizeof(*rows.out) / 16);
+  const RowGroup group{powerOfTwoAtLeast(std::max<int64_t>(spread, divideUp(kBlock * rowBytes, kTileBytes)), 1, kWarp)};
   // At least 8 rows, so that every tile starts on a pack.
-  const int rowsAtOnce = kBlock / group.size, rowBytes = int(rows.length * sizeof(*rows.out)) * Body::kInputs;
+  const int rowsAtOnce = kBlock / group.size;
   const int64_t roundsToFillCard = rows.outer / (int64_t(rowsAtOnce) * stream.properties().multiprocessors);
   const int tileRows =
       rowsAtOnce * int(std::max<int64_t>(1, std::min<int64_t>(kTileBytes / (rowsAtOnce * rowBytes), roundsToFillCard)));
@@ -126,38 +128,48 @@ void launchTiles(Stream& stream, const Body& body, const RowsOf<Body>& rows) {
          tileRows);
 }
 
-// `mayUsePacks` is false if the body reads columns of its own that are not aligned.
+template <class Body, Packing Packs>
+void launchGroups(Stream& stream, const Body& body, const RowsOf<Body>& rows) {
+  constexpr int V = kPackLength<typename Body::Element>;
+  const Divider<int64_t> tasksPerSlab(rows.tasksPerSlab());
+  const int64_t tasks = rows.outer * tasksPerSlab.divisor, length = rows.pieceLength ? rows.pieceLength : rows.length;
+  // With an inner dim it is neighbouring rows that are consecutive in memory, so each gets one thread. Otherwise there
+  // are at least two, whose packs fill a 32-byte sector.
+  RowGroup group{1};
+  if (Packs != Packing::Strided && length > V)
+    group = groupToCache<RowOf<Body, Packs>>(length + (Packs == Packing::Whole ? 0 : V - 1), 2, Body::kLargestGroup);
+  // A body that only reads passes once, and needs no cache. While there are rows enough to fill the card many times,
+  // fewer threads for each spend less on setting up and on combining.
+  const int64_t plenty = 8192 * int64_t(stream.properties().multiprocessors);
+  for (int halvings = 0; !Body::kWrites && halvings < 2 && group.size > 4 && tasks * group.size >= 2 * plenty;
+       ++halvings)
+    group.size /= 2;
+  launch(stream, visitRows<Body, Packs>, group.gridFor(tasks), body, rows, group, tasksPerSlab);
+}
+
+// `columnsAreAligned` is about any arrays that the body reads through Row::loadColumns.
 template <class Body>
-void forEachRow(Stream& stream, const Body& body, const RowsOf<Body>& rows, bool mayUsePacks = true) {
-  constexpr int V = kPackLength<typename Body::Element>, kShortRow = 256;
+void forEachRow(Stream& stream, const Body& body, const RowsOf<Body>& rows, bool columnsAreAligned = true) {
+  if constexpr (Body::kTakesInnerDim) {
+    if (rows.inner > 1) return launchGroups<Body, Packing::Strided>(stream, body, rows);
+  }
+  constexpr int V = kPackLength<typename Body::Element>;
   const auto phaseOf = [](const void* array) { return reinterpret_cast<uintptr_t>(array) % kPackBytes; };
   const auto phase = phaseOf(rows.inputs[0]);
   const int64_t gap = rows.outer > 1 ? rows.outerStride - rows.length : 0;
-  const bool inPhase = phaseOf(rows.inputs[Body::kInputs - 1]) == phase &&
-                       (!Body::kWrites || (phaseOf(rows.out) == phase && gap % V == 0));
-  const bool whole = inPhase && phase == 0 && rows.length % V == 0 && gap % V == 0;
-  constexpr bool kCanShift = Body::kTakesRaggedRows && Body::kWrites;
-  const bool packs = rows.inner == 1 && mayUsePacks && (whole || (inPhase ? Body::kTakesRaggedRows : kCanShift));
-  const bool isShort = rows.length > 0 && rows.length <= (packs && whole ? 3 * V : kShortRow);
-  if (rows.inner == 1 && isShort && gap == 0 && phase == 0 && inPhase) return launchTiles(stream, body, rows);
-
-  const Divider<int64_t> tasksPerSlab(rows.tasksPerSlab());
-  const int64_t tasks = rows.outer * tasksPerSlab.divisor, length = rows.pieceLength ? rows.pieceLength : rows.length;
-  if (packs) {
-    // Two threads' packs fill a 32-byte sector.
-    const RowGroup group =
-        groupToCache<RowOf<Body, V>>(length + (whole ? 0 : V - 1), length > V ? 2 : 1, Body::kLargestGroup);
-    auto kernel = visitRows<Body, V>;
-    if constexpr (kCanShift) {
-      if (!inPhase) kernel = visitRows<Body, V, Packing::Shifted>;
-    }
-    return launch(stream, kernel, group.gridFor(tasks), body, rows, group, tasksPerSlab);
+  if constexpr (Body::kWrites) {
+    if (phaseOf(rows.inputs[Body::kInputs - 1]) != phase || phaseOf(rows.out) != phase || gap % V != 0)
+      return launchGroups<Body, Packing::Shifted>(stream, body, rows);
   }
-  // With an inner dim it is neighbouring rows that are consecutive in memory, so each gets one thread.
-  const RowGroup group = rows.inner > 1
-                             ? RowGroup{1}
-                             : groupToCache<RowOf<Body, 1>>(length, powerOfTwoAtLeast(length / 8, 1, kWarp), kBlock);
-  launch(stream, visitRows<Body, 1>, group.gridFor(tasks), body, rows, group, tasksPerSlab);
+  const bool isWhole = phase == 0 && rows.length % V == 0 && gap % V == 0 && columnsAreAligned;
+  // In a ragged row of a few packs, most packs are edges.
+  const bool isShort = rows.length > 0 && rows.length <= (isWhole ? 3 : 32) * V;
+  if (isShort && gap == 0 && phase == 0)
+    launchTiles(stream, body, rows);
+  else if (isWhole)
+    launchGroups<Body, Packing::Whole>(stream, body, rows);
+  else
+    launchGroups<Body, Packing::Ragged>(stream, body, rows);
 }
 
 }  // namespace warpstep::cuda

@@ -13,7 +13,7 @@ struct LayerNormBody {
   using Element = T;
   using W = Wide<T>;
   static constexpr int kInputs = 1, kLargestGroup = 512;
-  static constexpr bool kWrites = true, kTakesRaggedRows = false;
+  static constexpr bool kWrites = true, kTakesInnerDim = false;
   Dense weight, bias;
   RowStatistics<W>* statistics;
   W length, eps;
@@ -49,7 +49,13 @@ struct LayerNormBody {
   }
 };
 
-constexpr int kLargestBackwardGroup = 512;
+// Each cached column also needs two sums. Whole rows have registers for four chunks, which lets one warp take a row of
+// 1024 16-bit values, with no barrier.
+template <class T, Packing Packs>
+struct BackwardShape {
+  static constexpr int kCached = Packs == Packing::Whole && sizeof(T) < 8 ? 4 : 2, kLargestGroup = 1024 / kCached;
+  using OwnRow = Row<T, 2, Packs, kCached>;
+};
 
 template <class W>
 struct GradientSums {
@@ -60,17 +66,15 @@ struct GradientSums {
   }
 };
 
-WS_DEVICE void prefetchToL2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
 // The grid fills the card once, and group g takes rows g, g + groups, and so on. A thread therefore meets the same
 // columns in every row, and sums their weight and bias gradients as it goes: in registers for its cached chunks, and in
 // `partials` for any others. `partials` is [groups, 2, length], and is summed afterwards.
-template <class T, int V>
-__global__ void __launch_bounds__(kLargestBackwardGroup)
+template <class T, Packing Packs>
+__global__ void __launch_bounds__(BackwardShape<T, Packs>::kCached == 4 && sizeof(T) == 2 ? 384 : 512, 1)
     layerNormBackwardRows(LayerNormBackward op, RowGroup group, int64_t groups, Wide<T>* partials) {
   awaitEarlierKernels();
   using W = Wide<T>;
-  using OwnRow = Row<T, V, 2>;
+  using OwnRow = typename BackwardShape<T, Packs>::OwnRow;
   constexpr int N = OwnRow::N, kCached = OwnRow::kCachedChunks;
   const int64_t ownGroup = group.indexInGrid();
   W* const ownPartials = partials + ownGroup * 2 * op.length;
@@ -81,7 +85,7 @@ __global__ void __launch_bounds__(kLargestBackwardGroup)
     const int64_t index = first + ownGroup, start = index * op.length;
     const bool exists = ownGroup < groups && index < op.rows, isLast = index + groups >= op.rows;
     const T* const inputs[2] = {op.x.as<T>() + start, op.gradOutput.as<T>() + start};
-    const OwnRow row(group, inputs, exists ? uint32_t(op.length) : 0, 1, 0);
+    const OwnRow row(group, inputs, exists ? uint32_t(op.length) : 0, 1, 0, op.gradInput.as<T>() + start);
     const auto own = exists ? op.statistics.as<RowStatistics<W>>()[index] : RowStatistics<W>{};
 
     GradientSums<W> sums{};
@@ -94,7 +98,7 @@ __global__ void __launch_bounds__(kLargestBackwardGroup)
         if (row.has(chunk, i)) sums = sums + GradientSums<W>{grad, grad * own.normalize(chunk.values[0][i])};
       }
       // The sums leave room for few threads, too few to hide the latency of device memory.
-      if (V > 1 && !isLast && chunk.slot < kCached) {
+      if (!isLast && chunk.slot < kCached) {
 #pragma unroll
         for (const T* input : inputs) prefetchToL2(input + groups * op.length + chunk.at);
       }
@@ -117,34 +121,44 @@ __global__ void __launch_bounds__(kLargestBackwardGroup)
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
         W* const stored = ownPartials + which * op.length;
+        const auto keep = [&](const W(&sum)[N]) {
+          if (Packs == Packing::Whole)
+            row.store(stored, chunk, sum);
+          else
+            row.storeEach(stored, chunk, sum);
+        };
         if (chunk.slot < kCached) {
           auto& sum = parameterSums[chunk.slot % kCached][which];
 #pragma unroll
           for (int i = 0; i < N; ++i) sum[i] += terms[which][i];
-          if (isLast) row.store(stored, chunk, sum);
+          if (isLast) keep(sum);
         } else {
           W sum[N];
           row.loadColumns(Dense{first > 0 ? stored : nullptr, dtypeOf<W>()}, chunk, 0, sum);
 #pragma unroll
           for (int i = 0; i < N; ++i) sum[i] += terms[which][i];
-          row.store(stored, chunk, sum);
+          keep(sum);
         }
       }
     });
   }
 }
 
-template <class T, int V>
+template <class T, Packing Packs>
 void launchBackward(Stream& stream, const LayerNormBackward& op) {
   using W = Wide<T>;
-  const auto kernel = layerNormBackwardRows<T, V>;
-  const RowGroup group = groupToCache<Row<T, V, 2>>(op.length, 2, kLargestBackwardGroup);
+  using Shape = BackwardShape<T, Packs>;
+  constexpr int V = kPackLength<T>;
+  const auto kernel = layerNormBackwardRows<T, Packs>;
+  const RowGroup group =
+      groupToCache<typename Shape::OwnRow>(op.length + (Packs == Packing::Whole ? 0 : V - 1), 2, Shape::kLargestGroup);
   const int threads = group.gridFor(1).threads;
-  int blocksPerMultiprocessor = 1;
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocksPerMultiprocessor, kernel, threads, 0));
-  const int64_t resident = cappedBlocks(stream, op.rows, blocksPerMultiprocessor) * (threads / group.size);
-  // Every group gets a row, and about as many as the others.
-  const int64_t groups = divideUp(op.rows, divideUp(op.rows, resident)), columns = 2 * op.length;
+  int blocksEach = 1;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocksEach, kernel, threads, 0));
+  const int64_t resident = int64_t(stream.properties().multiprocessors) * blocksEach * (threads / group.size);
+  // Every group gets a row, and about as many as the others. Rows a multiple of V apart are cut into packs alike.
+  const int64_t rounds = divideUp(op.rows, std::max<int64_t>(resident / V, 1) * V);
+  const int64_t groups = std::min(op.rows, roundUp(divideUp(op.rows, rounds), V)), columns = 2 * op.length;
   W* partials = op.gradParameters ? stream.scratch<W>(groups * columns) : nullptr;
   launch(stream, kernel, group.gridFor(groups), op, group, groups, partials);
   if (partials)
@@ -174,9 +188,9 @@ void LayerNormBackward::runOnCuda(cuda::Stream& stream) const {
   dispatch(Floats{}, x.dtype, [&](auto tag) {
     using T = WS_TYPE(tag);
     if (aligned && length % kPackLength<T> == 0)
-      launchBackward<T, kPackLength<T>>(stream, *this);
+      launchBackward<T, Packing::Whole>(stream, *this);
     else
-      launchBackward<T, 1>(stream, *this);
+      launchBackward<T, Packing::Shifted>(stream, *this);
   });
 }
 

@@ -56,7 +56,7 @@ template <class T, class Fold>
 struct ReduceBody {
   using Element = T;
   static constexpr int kInputs = 1, kLargestGroup = kBlock;
-  static constexpr bool kWrites = false, kTakesRaggedRows = true;
+  static constexpr bool kWrites = false, kTakesInnerDim = false;
   Sink<Fold> sink;
 
   WS_DEVICE Wide<T> padding() const { return sink.reducer.neutral(); }

@@ -11,26 +11,27 @@ struct SoftmaxBody {
   using Element = T;
   using W = Wide<T>;
   static constexpr int kInputs = 1, kLargestGroup = sizeof(T) == 8 ? 512 : 1024;
-  static constexpr bool kWrites = true, kTakesRaggedRows = true;
+  static constexpr bool kWrites = true, kTakesInnerDim = true;
   bool logarithm;
 
   WS_DEVICE W padding() const { return -INFINITY; }
 
   template <class AnyRow>
   WS_DEVICE void operator()(const AnyRow& row, RowTask, T* out) const {
-    W largest = -INFINITY, total = 0;
+    // One pass finds the largest value and sums the powers, rescaling the sum whenever the largest grows. Starting
+    // from a finite value keeps a run of masked logits from giving infinity minus infinity.
+    W ownLargest = -fast::kLargest<W>, total = 0;
     row.forEach([&](const auto& chunk) {
+      const W before = ownLargest;
 #pragma unroll
-      for (const W x : chunk.values[0]) largest = fmax(largest, x);
-    });
-    largest = row.group().reduce(largest, Maximum{});
-    row.forEach([&](const auto& chunk) {
+      for (const W x : chunk.values[0]) ownLargest = fmax(ownLargest, x);
       W sum = 0;
 #pragma unroll
-      for (const W x : chunk.values[0]) sum += expFor<T>(x - largest);
-      total += sum;
+      for (const W x : chunk.values[0]) sum += expFor<T>(x - ownLargest);
+      total = total * expFor<T>(before - ownLargest) + sum;
     });
-    total = row.group().reduce(total);
+    const W largest = row.group().reduce(ownLargest, Maximum{});
+    total = row.group().reduce(total * expFor<T>(ownLargest - largest));
     const W factor = logarithm ? log(total) : 1 / total;
     row.forEach([&](const auto& chunk) {
       W results[AnyRow::N];
@@ -50,7 +51,7 @@ struct SoftmaxBackwardBody {
   using Element = T;
   using W = Wide<T>;
   static constexpr int kInputs = 2, kLargestGroup = sizeof(T) == 8 ? 512 : 1024;
-  static constexpr bool kWrites = true, kTakesRaggedRows = true;
+  static constexpr bool kWrites = true, kTakesInnerDim = true;
   bool logarithm;
 
   WS_DEVICE W padding() const { return 0; }
