@@ -33,5 +33,5 @@ export interface BoxCalls {
   nms(stream: StreamId, count: number, iou: number, boxes: Slot, scores: Slot, labels: OptionalSlot, kept: Slot): void;
   upsampleNearest(...problem: UpsampleArguments): void;
   /** Reads `output` and writes `input`, as their gradients. */
-  upsampleNearestBackward(...problem: UpsampleArguments): void;
+  upsampleNearestBackward(...all: [...problem: UpsampleArguments, accumulate: boolean]): void;
 }

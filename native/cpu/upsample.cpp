@@ -1,6 +1,5 @@
 #include "core/ops/upsample.h"
 
-#include <algorithm>
 #include <vector>
 
 #include "core/dispatch.h"
@@ -32,7 +31,8 @@ void UpsampleNearestBackward::runOnCpu() const {
     parallelFor(outer * rows.inputs, grainFor(lineSize), [&](int64_t begin, int64_t end) {
       std::vector<double> sums(lineSize);
       for (int64_t line = begin; line < end; ++line) {
-        std::fill(sums.begin(), sums.end(), 0.0);
+        T* results = input.as<T>() + line * lineSize;
+        for (int64_t i = 0; i < lineSize; ++i) sums[i] = accumulate ? convert<double>(results[i]) : 0;
         const int32_t own = int32_t(line % rows.inputs), lastRow = rows.firstReaderOf(own + 1);
         for (int32_t row = rows.firstReaderOf(own); row < lastRow; ++row) {
           const T* from = output.as<T>() + (line / rows.inputs * rows.outputs + row) * columns.outputs * inner;
@@ -41,7 +41,7 @@ void UpsampleNearestBackward::runOnCpu() const {
             for (int64_t i = 0; i < inner; ++i) pixel[i] += convert<double>(*from++);
           }
         }
-        for (int64_t i = 0; i < lineSize; ++i) input.as<T>()[line * lineSize + i] = convert<T>(sums[i]);
+        for (int64_t i = 0; i < lineSize; ++i) results[i] = convert<T>(sums[i]);
       }
     });
   });

@@ -8,8 +8,12 @@ import { nearestSources } from '../reference/upsample.mjs';
 
 const CHANNELS_LAST = [0, 2, 3, 1];
 const LAYOUTS = [{}, { order: CHANNELS_LAST }, { offset: 1 }, { order: CHANNELS_LAST, offset: 1 }, { step: 2 }];
-// Doubling; a pyramid's odd sizes; shrinking; one pixel; and sizes at which float32 and exact indices differ.
+// Many small planes; doubling; a pyramid's odd sizes; shrinking; one pixel; and sizes at which float32 and exact indices differ.
 const CASES = [
+  [
+    [3, 47, 2, 3],
+    [3, 5],
+  ],
   [
     [2, 16, 3, 4],
     [6, 8],
@@ -78,6 +82,25 @@ for (const dtype of ['float32', 'float16', 'bfloat16', 'float64']) {
     }
   });
 }
+
+deviceTest('the gradient of upsampleNearest2d adds to a grad of any dtype and layout', async (t, device) => {
+  const shape = [2, 12, 1, 2];
+  const values = Array.from({ length: sizeOf(shape) }, (_, index) => index);
+  for (const order of [undefined, CHANNELS_LAST]) {
+    for (const gradLayout of [{ order }, { order, dtype: 'float64' }, { step: 2 }]) {
+      const value = makeTensor(values, { shape, order, device });
+      const grad = makeTensor(values, { shape, device, ...gradLayout });
+      ws.gradients([{ value, grad }], () => ws.sum(ws.upsampleNearest2d(value, { size: [3, 4] })), {
+        accumulate: true,
+      });
+      assertSame(
+        t,
+        await readValues(grad),
+        values.map((earlier) => earlier + 6),
+      );
+    }
+  }
+});
 
 deviceTest('upsampleNearest2d takes an empty batch', async (t, device) => {
   const x = ws.parameter(ws.zeros([0, 3, 2, 2], { device }));

@@ -1,10 +1,11 @@
 import type { UpsampleArguments } from '../../../binding/boxes.js';
+import { store } from '../../autograd/gradient.js';
 import { native } from '../../runtime/addon.js';
 import { expectNumber, expectOptions, integersIn } from '../../runtime/arguments.js';
 import { unexpected } from '../../runtime/errors.js';
 import { expectWithinLimits } from '../../tensor/shape.js';
 import { Tensor } from '../../tensor/tensor.js';
-import { slot, type View } from '../../tensor/view.js';
+import { isLaidOut, slot, type View } from '../../tensor/view.js';
 import { defineOp, launch } from '../gateway.js';
 import type { Launch } from '../launch.js';
 import { expectPair, imageStrides, isChannelsLast, type Pair } from './windows.js';
@@ -38,11 +39,12 @@ export const upsampleNearest2d = defineOp('upsampleNearest2d', (operands, x: Ten
   const channelsLast = isChannelsLast(input);
   const [inputStrides, outputStrides] = [imageStrides(input.shape, channelsLast), imageStrides(shape, channelsLast)];
 
-  const backward = (call: Launch, upstream: View) => {
+  const backward = (call: Launch, upstream: View, out: View, accumulate: boolean) => {
     const outputGrad = call.input(upstream, outputStrides);
-    const inputGrad = call.allocate(input.shape, input.dtype, inputStrides);
-    native.upsampleNearestBackward(...describe(call, inputGrad, outputGrad, channelsLast));
-    return Tensor.sharing(inputGrad);
+    const inPlace = out.dtype === input.dtype && isLaidOut(out, inputStrides);
+    const inputGrad = inPlace ? out : call.allocate(input.shape, input.dtype, inputStrides);
+    native.upsampleNearestBackward(...describe(call, inputGrad, outputGrad, channelsLast), inPlace && accumulate);
+    if (!inPlace) store(out, inputGrad, accumulate);
   };
   return launch(
     operands,
@@ -56,7 +58,11 @@ export const upsampleNearest2d = defineOp('upsampleNearest2d', (operands, x: Ten
       const gradient = node.gradientOf(input);
       node.derive(result, (upstream) => {
         const total = upstream.totalView();
-        gradient?.add(launch(operands, (call) => backward(call, total)));
+        gradient?.writeView((out, accumulate) => {
+          launch(operands, (call) => {
+            backward(call, total, out, accumulate);
+          });
+        });
       });
     },
   );

@@ -11,20 +11,25 @@ NearestAxis readAxis(Call& call) {
   return {inputs, outputs};
 }
 
-template <class Op>
-void submitUpsample(Call& call, uint32_t dtypes) {
+UpsampleProblem readProblem(Call& call, uint32_t dtypes) {
   call.stream();
   const int64_t outer = call.count(), inner = call.count(), planes = times(outer, inner);
   const NearestAxis rows = readAxis(call), columns = readAxis(call);
   const Dense input = call.dense(times(planes, times(rows.inputs, columns.inputs)), dtypes);
   const Dense output = call.dense(times(planes, times(rows.outputs, columns.outputs)), only(input.dtype));
-  if (planes > 0) call.submit(Op{{outer, inner, rows, columns, input, output}});
+  return {outer, inner, rows, columns, input, output};
 }
 
 }  // namespace
 
-WS_EXPORT(upsampleNearest) { submitUpsample<UpsampleNearest>(call, AnyType::kMask); }
+WS_EXPORT(upsampleNearest) {
+  const UpsampleNearest op{readProblem(call, AnyType::kMask)};
+  if (op.outer * op.inner > 0) call.submit(op);
+}
 
-WS_EXPORT(upsampleNearestBackward) { submitUpsample<UpsampleNearestBackward>(call, Floats::kMask); }
+WS_EXPORT(upsampleNearestBackward) {
+  const UpsampleNearestBackward op{readProblem(call, Floats::kMask), call.flag()};
+  if (op.outer * op.inner > 0) call.submit(op);
+}
 
 }  // namespace warpstep::binding

@@ -18,8 +18,10 @@ struct UpsampleNearest : UpsampleProblem {
   void runOnCuda(cuda::Stream& stream) const;
 };
 
-// Writes each element of `input` as the sum of the elements of `output` that read it.
+// Writes each element of `input` as the sum of the elements of `output` that read it, or adds that sum to it.
 struct UpsampleNearestBackward : UpsampleProblem {
+  bool accumulate;
+
   void runOnCpu() const;
   void runOnCuda(cuda::Stream& stream) const;
 };

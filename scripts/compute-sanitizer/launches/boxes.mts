@@ -18,9 +18,9 @@ for (const channels of [1, 2, 3, 4, 8, 16])
 for (const dtype of FLOATS) {
   const inputs = [
     make([1, 3, 4, 8], dtype).permute([0, 3, 1, 2]),
-    make([1, 3, 3, 4], dtype),
+    make([3, 23, 3, 3], dtype),
     make([1, 3, 3, 5], dtype, 1),
   ];
   for (const x of inputs.map((input) => ws.parameter(input)))
-    ws.gradients([x], () => ws.sum(ws.upsampleNearest2d(x.value, { size: [5, 8] })));
+    ws.gradients([x], () => ws.sum(ws.upsampleNearest2d(x.value, { size: [5, 7] })), { accumulate: true });
 }
