@@ -9,7 +9,6 @@ import type { View } from '../tensor/view.js';
 import type { Launch } from './launch.js';
 import type { Operands } from './operands.js';
 
-const SHORTEST_KEPT = 32;
 const MOST_KEPT = 16;
 // A step and its undo pass one list twice, which says nothing of the next step.
 const KEPT_FROM_USE = 3;
@@ -80,7 +79,7 @@ export class ListCache<Id extends Handle> {
   get(operands: Operands, tensors: readonly unknown[], check: () => CheckedList<Id>): List<Id> {
     const [first] = tensors;
     // Inside `gradients`, what passes depends on the tape.
-    const mayKeep = tensors.length >= SHORTEST_KEPT && first instanceof Tensor && !recording.active;
+    const mayKeep = first instanceof Tensor && !recording.active;
     for (const kept of (mayKeep && this.#shelves.get(first)?.kept) || []) {
       if (!kept.isOf(tensors)) continue;
       operands.tensor('the first tensor', first);

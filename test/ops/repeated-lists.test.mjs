@@ -1,4 +1,4 @@
-// A long list that is passed again keeps its table on the device, which must never show.
+// A list that is passed again keeps its table on the device, which must never show.
 import { mock } from 'node:test';
 import * as ws from 'warpstep';
 import { native } from '../../dist/runtime/addon.js';
