@@ -17,6 +17,12 @@ struct OneThread {
   }
 };
 
+// In double, since one thread sums the whole row.
+template <class T, bool Focal>
+double softRowLoss(const SoftmaxFocal& op, int64_t row) {
+  return SoftTargetRow<T, double, Focal, SingleClasses<T>, OneThread>(op, {}, row, true).solve(op.gradFactor<double>());
+}
+
 // Each returns its row's loss times kSumScale.
 template <class T>
 double computeRow(const SigmoidFocal& op, int64_t row) {
@@ -39,10 +45,8 @@ double computeRow(const SigmoidFocal& op, int64_t row) {
 template <class T>
 double computeRow(const SoftmaxFocal& op, int64_t row) {
   using W = Wide<T>;
-  if (!op.hasHardLabels()) {
-    // In double, since one thread sums the whole row.
-    return kSumScale<W> * SoftTargetRow<T, double, OneThread>(op, {}, row, true).solve(op.gradFactor<double>());
-  }
+  if (!op.hasHardLabels())
+    return kSumScale<W> * (op.isCrossEntropy() ? softRowLoss<T, false>(op, row) : softRowLoss<T, true>(op, row));
   const int32_t label = op.labelOf(row);
   const int64_t start = op.startOf(row);
   const auto x = [&, logits = op.logitsOf<T>(start, row)](int64_t i) { return convert<W>(logits[i * op.inner]); };
@@ -88,7 +92,10 @@ void SoftmaxFocal::runOnCpu() const { computeRows(*this); }
 
 void CountLabels::runOnCpu() const {
   double total = 0;
-  for (int64_t row = 0; row < rows; ++row) total += weightOf(labels.at(row));
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t label = labels.at(row);
+    if (labels.counts(label)) total += weights.of<double>(label);
+  }
   storeTotal(total);
 }
 

@@ -15,8 +15,8 @@ double computeRange(const Op& op, int64_t begin, int64_t end) {
   for (int64_t i = begin; i < end; ++i) {
     const W weight =
         op.weight ? WeightTypes::load<W>(op.weight.data, op.weight.dtype, i / op.weightRun % op.weightCount) : 1;
-    const auto [loss, grad] =
-        op.solveElement(i, at(op.x, i), at(op.target, i), weight, gradFactor * op.template upstreamAt<W>(i));
+    const auto [loss, grad] = op.solveElement(at(op.x, i), at(op.target, i), weight * op.template sampleFactor<W>(i),
+                                              gradFactor * op.template upstreamAt<W>(i));
     sum += double(kSumScale<W>) * loss;
     if (!op.reduced) op.loss.template as<W>()[i] = loss;
     if (op.grad) Floats::store(op.grad.data, op.grad.dtype, i, grad);

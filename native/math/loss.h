@@ -31,18 +31,22 @@ struct LossTerm {
   W loss, slope;
 };
 
+// Calls fn(T{}) for the T of `dtype`, which must be in the list. Unlike `dispatch`, it works inside a kernel.
+template <class... Types, class Fn>
+WS_INLINE void withElementType(TypeList<Types...>, DType dtype, Fn fn) {
+  (void)((dtype == dtypeOf<Types>() && (fn(Types{}), true)) || ...);
+}
+
 // Several elements of an array whose dtype is known only at run time. With one test of the dtype for all of them,
 // their loads are in flight together.
-template <class W, int N, class... Types>
-WS_INLINE void gather(TypeList<Types...>, Dense array, const int64_t (&at)[N], W (&values)[N]) {
-  const auto gatherAs = [&](auto zero) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = convert<W>(array.as<decltype(zero)>()[at[i]]);
-    return true;
-  };
+template <class List, class W, int N>
+WS_INLINE void gather(List types, Dense array, const int64_t (&at)[N], W (&values)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) values[i] = 0;
-  (void)((array.dtype == dtypeOf<Types>() && gatherAs(Types{})) || ...);
+  withElementType(types, array.dtype, [&](auto zero) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = convert<W>(array.as<decltype(zero)>()[at[i]]);
+  });
 }
 
 struct LossOutputs {

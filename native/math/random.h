@@ -61,7 +61,8 @@ WS_INLINE NormalPair<float> boxMullerInFloat(float wrapped, int32_t turn) {
   const float square = -2 * ((wrapped < 0) & (wrapped > -1.f / 32) ? series : logarithm);
   const float angle = float(turn) * (6.28318531f * 0x1p-32f);
 #ifdef __CUDA_ARCH__
-  const float radius = square * rsqrtf(square);
+  float radius;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(radius) : "f"(square));
   return {radius * __cosf(angle), radius * __sinf(angle)};
 #else
   return {sqrtf(square) * cosf(angle), sqrtf(square) * sinf(angle)};

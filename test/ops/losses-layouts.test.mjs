@@ -263,6 +263,27 @@ for (const [kind, { loss: lossOf, withGrad, reference }] of Object.entries(CLASS
   });
 }
 
+deviceTest('soft targets take ties for the top, and an infinite or NaN logit spoils its own row', async (t, device) => {
+  for (const classes of [3, 11]) {
+    const row = (...first) => [...first, ...Array(classes - first.length).fill(-1)];
+    const values = [row(2, 2), row(), row(Infinity), row(1, NaN)].flat();
+    const targets = Array(4)
+      .fill([0.5, 0.25, 0.25, ...Array(classes - 3).fill(0)])
+      .flat();
+    const pair = [values, targets].map((data) => ws.tensor(data, { shape: [4, classes], device }));
+    for (const gamma of [0, 2]) {
+      const expected = CLASS_LOSSES.softmax.reference(values, targets, classes, {
+        gamma,
+        soft: true,
+        reduction: 'sum',
+      });
+      const { grad } = ws.softmaxFocalLossWithGrad(...pair, { gamma, reduction: 'sum' });
+      const tolerance = { ...focalTolerance('float32', { gamma, range: 3, terms: classes }), scale: expected.scale };
+      assertClose(t, await grad.read(), expected.grad.fill(NaN, 2 * classes), tolerance);
+    }
+  }
+});
+
 deviceTest('a gradient in place of padded rows leaves the padding alone', async (t, device) => {
   const padded = ws.full([3, 640], GAP_VALUE, { device });
   const logits = padded.slice(1, 0, 601);

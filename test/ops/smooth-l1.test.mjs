@@ -89,6 +89,14 @@ deviceTest("RetinaNet's call is one pass, with one normalizer or one for each im
   }
 });
 
+deviceTest('each sample has its own normalizer, whatever its length', async (t, device) => {
+  for (const length of [6, 8]) {
+    const [x, target] = [1, 0].map((value) => ws.full([3, length], value, { device }));
+    const loss = ws.smoothL1Loss(x, target, { beta: 0, normalizer: ws.tensor([1, 2, 8], { device }) });
+    t.is(await loss.item(), length * (1 + 1 / 2 + 1 / 8));
+  }
+});
+
 deviceTest('a NaN that counts reaches the gradient, and a huge mean stays finite', async (t, device) => {
   const x = ws.parameter(ws.tensor([NaN, Infinity], { device }));
   ws.gradients([x], () => ws.smoothL1Loss(x.value, ws.zeros([2], { device }), { reduction: 'sum' }));

@@ -127,7 +127,8 @@ WS_EXPORT(softSigmoidFocalLoss) {
 
 WS_EXPORT(smoothL1Loss) {
   auto op = readPairLoss<SmoothL1>(call);
-  op.formula.beta = call.number();
+  const double beta = call.number();
+  op.formula = {beta, beta > 0 ? 1 / beta : 0};
   call.submit(op);
 }
 

@@ -84,6 +84,7 @@ struct SoftmaxFocal : FocalProblem {
 
   // Whether each row's whole target is on one class.
   bool hasHardLabels() const { return !targets && targetShare.wide == 1; }
+  bool isCrossEntropy() const { return gamma.wide == 0 && !givenProbabilities; }
 
   template <class T>
   WS_INLINE const T* logitsOf(int64_t start, int64_t row) const {
@@ -114,7 +115,6 @@ struct CountLabels {
   ClassWeights weights;
   Dense out;
 
-  WS_INLINE double weightOf(int64_t label) const { return labels.counts(label) ? weights.of<double>(label) : 0; }
   WS_INLINE void storeTotal(double total) const { WideFloats::store(out.data, out.dtype, 0, total); }
 
   void runOnCpu() const;

@@ -7,14 +7,16 @@
 namespace warpstep {
 
 struct SmoothL1 {
-  Setting beta;
+  Setting beta, inverseBeta;
 
   template <class W>
   WS_INLINE LossTerm<W> operator()(W x, W target) const {
     const W gap = x - target, limit = beta.as<W>();
-    if (fabs(gap) < limit) return {W(0.5) * gap * (gap / limit), gap / limit};
-    // A gap of 0 or NaN is its own slope.
-    return {fabs(gap) - W(0.5) * limit, gap > 0 ? W(1) : gap < 0 ? W(-1) : gap};
+    const W slope = gap * fmin(inverseBeta.as<W>(), fast::kLargest<W>);
+    // A gap of 0 or NaN is its own sign.
+    const W sign = fabs(gap) > 0 ? copysign(W(1), gap) : gap;
+    const W quadratic = W(0.5) * gap * slope, linear = fabs(gap) - W(0.5) * limit;
+    return {fabs(gap) < limit ? quadratic : linear, fabs(gap) < limit ? slope : sign};
   }
 };
 
@@ -38,13 +40,12 @@ struct PairLoss : LossOutputs {
   int64_t weightRun, weightCount;
   Formula formula;
 
-  // Where the weight is 0, nothing that `x` or `target` holds shows.
+  // The weight includes the sample's factor. Where it is 0, nothing that `x` or `target` holds shows.
   template <class W>
-  WS_INLINE LossTerm<W> solveElement(int64_t index, W value, W wanted, W elementWeight, W gradFactor) const {
-    if (elementWeight == 0) return {};
+  WS_INLINE LossTerm<W> solveElement(W value, W wanted, W elementWeight, W gradFactor) const {
     const LossTerm<W> term = formula(value, wanted);
-    const W factor = elementWeight * sampleFactor<W>(index);
-    return {factor * term.loss, factor * gradFactor * term.slope};
+    const W loss = elementWeight * term.loss, grad = elementWeight * gradFactor * term.slope;
+    return {elementWeight == 0 ? W(0) : loss, elementWeight == 0 ? W(0) : grad};
   }
 
   void runOnCpu() const;

@@ -2,40 +2,69 @@
 //
 // Each class c adds the loss that it would have as the label, times t_c. With s_c that term's slope,
 //   dloss/dx_j = p_j Σ s_c - s_j.
-// That cancels at the top class when the row is confident, so the top class is kept out of every sum.
-//
-// A Team is the threads that share the row. It has `member`, `size`, and `sum(value)`, which all of them call.
+// That cancels at the top class when the row is confident, so the top class is summed apart from the rest.
 #pragma once
 
 #include "core/ops/focal.h"
 
 namespace warpstep {
 
-// The largest logit, its class, and Σ exp(x - max) over the other classes.
-template <class W>
-struct RowPeak {
-  W max = -INFINITY, others = 0;
-  int32_t top = INT32_MAX;
+// A row is read in units of up to kLength classes. This is the plainest way: one class at a time, in any layout.
+template <class T>
+struct SingleClasses {
+  static constexpr int kLength = 1;
+  struct Span {
+    int first, count;
+  };
+  int units;
+  int64_t stride;
 
-  // Symmetric to the bit, so that all members of a team agree.
-  WS_INLINE RowPeak operator+(RowPeak other) const {
-    const bool leads = max > other.max || (max == other.max && top < other.top);
-    const RowPeak high = leads ? *this : other, low = leads ? other : *this;
-    const W drop = max == other.max ? W(1) : fast::exp(low.max - high.max);
-    return {high.max, high.others + (low.others + 1) * drop, high.top};
+  WS_INLINE SingleClasses(const SoftmaxFocal& op, const T* /*row*/) : units(int(op.classes)), stride(op.inner) {}
+  WS_INLINE Span span(int unit) const { return {unit, 1}; }
+  template <class W>
+  WS_INLINE static void load(Dense array, int64_t first, int /*count*/, W (&values)[1]) {
+    values[0] = Floats::load<W>(array.data, array.dtype, first);
+  }
+  template <class W>
+  WS_INLINE static void store(T* to, int /*count*/, const W (&values)[1]) {
+    *to = convert<T>(values[0]);
   }
 };
 
 template <class W>
-struct SlopeSums {
-  W loss = 0, top = 0, others = 0;
+struct Largest {
+  W value = -INFINITY;
+  WS_INLINE Largest operator+(Largest other) const { return {fmax(value, other.value)}; }
+};
 
-  WS_INLINE SlopeSums operator+(SlopeSums other) const {
-    return {loss + other.loss, top + other.top, others + other.others};
+// Over the classes whose logit is the row's largest, and over the rest.
+template <class W>
+struct SplitSum {
+  W top = 0, rest = 0;
+
+  WS_INLINE void add(bool isTop, W value) {
+    if (isTop)
+      top += value;
+    else
+      rest += value;
+  }
+  WS_INLINE SplitSum operator+(SplitSum other) const { return {top + other.top, rest + other.rest}; }
+};
+
+template <class W>
+struct RowSums {
+  // Of exp(x - max), and of the terms' slopes.
+  SplitSum<W> powers, slopes;
+  W loss = 0;
+
+  WS_INLINE RowSums operator+(RowSums other) const {
+    return {powers + other.powers, slopes + other.slopes, loss + other.loss};
   }
 };
 
-template <class T, class W, class Team>
+// Without Focal, it is cross entropy on logits. There s_c is t_c, so the pass that sums the powers gives the loss too.
+// A Team is the threads that share the row. It has `member`, `size`, and `sum(value)`, which all of them call.
+template <class T, class W, bool Focal, class Units, class Team>
 class SoftTargetRow {
  public:
   // A row that does not exist only takes part in the team's sums.
@@ -44,6 +73,7 @@ class SoftTargetRow {
         team_(team),
         row_(exists ? row : 0),
         start_(op.startOf(row_)),
+        units_(op, op.grad ? op.gradOf<T>(start_, row_) : op.logitsOf<T>(start_, row_)),
         exists_(exists),
         label_(!exists      ? -1
                : op.targets ? kNoLabel
@@ -51,100 +81,145 @@ class SoftTargetRow {
 
   // Writes the row's results, and returns its loss.
   WS_INLINE W solve(W gradFactor) {
-    findPeak();
-    SlopeSums<W> sums;
-    forEachClass<true>([&](int column, W x, W target) {
-      const LossTerm<W> term = termOf(column, x, target);
-      sums.loss += term.loss;
-      sums.top += column == peak_.top ? term.slope : 0;
-      sums.others += column == peak_.top ? 0 : term.slope;
+    Largest<W> largest;
+    forEachClass<false>([&](W x, W) { largest = largest + Largest<W>{x}; });
+    max_ = team_.sum(largest).value;
+
+    RowSums<W> sums;
+    forEachClass<!Focal>([&](W x, W target) {
+      sums.powers.add(x == max_, fast::exp(x - max_));
+      if (!Focal) sums.slopes.add(x == max_, target);
+      // A masked class that has no target must not give 0 × ∞.
+      if (!Focal && target != 0) sums.loss += target * (max_ - x);
     });
     sums = team_.sum(sums);
+    hasOneTop_ = sums.powers.top == 1;
+    others_ = sums.powers.rest + (sums.powers.top - 1);
+    inverseTotal_ = fast::reciprocal(1 + others_);
+    logTotal_ = others_ < 1 ? fast::log1pUnit(others_) : fast::log(1 + others_);
+    if constexpr (Focal)
+      sums = sumFocalTerms();
+    else
+      sums.loss += (sums.slopes.top + sums.slopes.rest) * logTotal_;
     if (!exists_) return 0;
 
     const W weight = op_.alpha.template as<W>() * op_.template sampleFactor<W>(row_);
     const W loss = label_ < 0 ? W(0) : weight * sums.loss;
     if (!op_.reduced && team_.member == 0) op_.loss.template as<Wide<T>>()[row_] = Wide<T>(loss);
-    if (op_.grad) writeGradient(sums, weight * gradFactor * op_.template upstreamAt<W>(row_));
+    if (op_.grad) writeGradient(sums.slopes, weight * gradFactor * op_.template upstreamAt<W>(row_));
     return loss;
   }
 
  private:
-  static constexpr int kNoLabel = INT32_MAX, kLoadsAtOnce = 4;
+  static constexpr int N = Units::kLength, kNoLabel = INT32_MAX;
 
-  // Calls visit(column, logit, weighted target) for this member's classes, unless the row is ignored.
+  struct Unit {
+    int first, count;
+    // Targets are smoothed and weighted. Past `count`, classes are masked and have none.
+    W logits[N], targets[N];
+  };
+
+  template <bool WithTargets>
+  WS_INLINE Unit read(int index) const {
+    const auto span = units_.span(index);
+    const int64_t place = span.first * units_.stride;
+    Unit unit{span.first, span.count, {}, {}};
+    Units::load(Dense{const_cast<T*>(op_.template logitsOf<T>(start_, row_)), dtypeOf<T>()}, place, unit.count,
+                unit.logits);
+    const W share = op_.targetShare.template as<W>(), even = op_.evenShare.template as<W>();
+    if (WithTargets && op_.targets) {
+      Units::load(op_.targets, start_ + place, unit.count, unit.targets);
+      forEachPlace([&](int j) { unit.targets[j] = share * unit.targets[j] + even; });
+    } else if (WithTargets) {
+      forEachPlace([&](int j) { unit.targets[j] = j == label_ - unit.first ? share + even : even; });
+    }
+    if (WithTargets && op_.weights.values) {
+      W weights[N];
+      Units::load(op_.weights.values, unit.first, unit.count, weights);
+      forEachPlace([&](int j) { unit.targets[j] *= weights[j]; });
+    }
+    if (unit.count < N) {
+      forEachPlace([&](int j) {
+        if (j >= unit.count) unit.logits[j] = -INFINITY, unit.targets[j] = 0;
+      });
+      // Keeps this a branch, where selects would cost every unit.
+      asm volatile("");
+    }
+    return unit;
+  }
+
+  template <class Visit>
+  WS_INLINE static void forEachPlace(Visit visit) {
+#pragma unroll
+    for (int j = 0; j < N; ++j) visit(j);
+  }
+
+  // Calls visit(logit, target) for this member's classes, unless the row is ignored.
   template <bool WithTargets, class Visit>
   WS_INLINE void forEachClass(Visit visit) const {
-    const T* logits = op_.template logitsOf<T>(start_, row_);
-    const int classes = label_ < 0 ? 0 : int(op_.classes);
-    for (int first = team_.member; first < classes; first += kLoadsAtOnce * team_.size) {
-      int64_t columns[kLoadsAtOnce], places[kLoadsAtOnce];
-      T x[kLoadsAtOnce];
-      W targets[kLoadsAtOnce] = {}, weights[kLoadsAtOnce] = {};
-#pragma unroll
-      for (int i = 0; i < kLoadsAtOnce; ++i) {
-        columns[i] = first + i * team_.size < classes ? first + i * team_.size : first;
-        places[i] = columns[i] * op_.inner;
-        x[i] = logits[places[i]];
-      }
-      if (WithTargets && op_.targets) gather(Floats{}, op_.targets.from(start_), places, targets);
-      if (WithTargets && op_.weights.values) gather(Floats{}, op_.weights.values, columns, weights);
-#pragma unroll
-      for (int i = 0; i < kLoadsAtOnce; ++i) {
-        const int column = first + i * team_.size;
-        const W own = column == label_ ? W(1) : targets[i];
-        const W target = op_.targetShare.template as<W>() * own + op_.evenShare.template as<W>();
-        if (column < classes) visit(column, convert<W>(x[i]), op_.weights.values ? target * weights[i] : target);
-      }
+#pragma unroll 1
+    for (int index = team_.member; label_ >= 0 && index < units_.units; index += team_.size) {
+      const Unit unit = read<WithTargets>(index);
+      forEachPlace([&](int j) { visit(unit.logits[j], unit.targets[j]); });
     }
   }
 
-  WS_INLINE void findPeak() {
-    forEachClass<false>([&](int column, W x, W) { peak_ = peak_ + RowPeak<W>{x, 0, column}; });
-    peak_ = team_.sum(peak_);
-    inverseTotal_ = fast::reciprocal(1 + peak_.others);
-    logTotal_ = peak_.others < 1 ? fast::log1pUnit(peak_.others) : fast::log(1 + peak_.others);
-  }
-
-  WS_INLINE W probabilityOf(W x) const { return op_.givenProbabilities ? x : fast::exp(x - peak_.max) * inverseTotal_; }
+  // Given probabilities are only ever read as single classes.
+  WS_INLINE bool hasLogits() const { return !Focal || N > 1 || !op_.givenProbabilities; }
+  WS_INLINE W probabilityOf(W x) const { return hasLogits() ? fast::exp(x - max_) * inverseTotal_ : x; }
   // 1 - p
-  WS_INLINE W complementOf(int column, W p) const {
-    return column == peak_.top && !op_.givenProbabilities ? peak_.others * inverseTotal_ : p > 1 ? W(0) : 1 - p;
+  WS_INLINE W complementOf(W x, W p) const {
+    return x == max_ && hasLogits() ? others_ * inverseTotal_ : p > 1 ? W(0) : 1 - p;
   }
 
-  WS_INLINE LossTerm<W> termOf(int column, W x, W target) const {
-    // A masked class that has no target must not give 0 × ∞.
-    if (target == 0) return {};
-    const W surprise = op_.givenProbabilities ? W(0) - log(x) : (peak_.max - x) + logTotal_;
-    const W gamma = op_.gamma.template as<W>();
-    if (gamma == 0) return {target * surprise, target};
-    const W p = probabilityOf(x);
-    const SoftmaxRow<W> term = detail::softmaxFocalRow<W>(p, complementOf(column, p), surprise, 1, gamma, target, 1);
-    return {term.loss, term.other};
+  WS_INLINE LossTerm<W> focalTerm(W x, W target) const {
+    const W p = probabilityOf(x), surprise = hasLogits() ? (max_ - x) + logTotal_ : W(0) - log(x);
+    const auto term =
+        detail::softmaxFocalRow<W>(p, complementOf(x, p), surprise, 1, op_.gamma.template as<W>(), target, 1);
+    return {target == 0 ? W(0) : term.loss, target == 0 ? W(0) : term.other};
+  }
+
+  WS_INLINE RowSums<W> sumFocalTerms() const {
+    RowSums<W> sums;
+    forEachClass<true>([&](W x, W target) {
+      const LossTerm<W> term = focalTerm(x, target);
+      sums.loss += term.loss;
+      sums.slopes.add(x == max_, term.slope);
+    });
+    return team_.sum(sums);
   }
 
   // A member reads only the logits that it overwrites, so the gradient may go in their place.
-  WS_INLINE void writeGradient(SlopeSums<W> sums, W factor) const {
-    T* grad = op_.template gradOf<T>(start_, row_);
-    if (label_ < 0) {
-      for (int column = team_.member; column < op_.classes; column += team_.size) grad[column * op_.inner] = T{};
+  WS_INLINE void writeGradient(SplitSum<W> slopes, W factor) const {
+    const W all = slopes.top + slopes.rest, topChance = probabilityOf(max_);
+    // Classes that tie for the top have p ≤ 1/2, and need no care.
+    const W topLogit = hasOneTop_ ? max_ : W(NAN),
+            topSlope = topChance * slopes.rest - complementOf(max_, topChance) * slopes.top;
+#pragma unroll 1
+    for (int index = team_.member; index < units_.units; index += team_.size) {
+      const Unit unit = read<true>(index);
+      W grads[N] = {};
+      if (label_ >= 0) {
+        forEachPlace([&](int j) {
+          const W x = unit.logits[j], own = Focal ? focalTerm(x, unit.targets[j]).slope : unit.targets[j];
+          const W slope = probabilityOf(x) * all - own;
+          grads[j] = factor * (x == topLogit ? topSlope : slope);
+        });
+      }
+      Units::store(op_.template gradOf<T>(start_, row_) + unit.first * units_.stride, unit.count, grads);
     }
-    forEachClass<true>([&](int column, W x, W target) {
-      const W p = probabilityOf(x);
-      const W slope = column == peak_.top ? p * sums.others - complementOf(column, p) * sums.top
-                                          : p * (sums.others + sums.top) - termOf(column, x, target).slope;
-      grad[column * op_.inner] = convert<T>(factor * slope);
-    });
   }
 
   const SoftmaxFocal& op_;
   const Team team_;
   const int64_t row_, start_;
+  const Units units_;
   const bool exists_;
   // Negative for a row that is ignored.
   const int32_t label_;
-  RowPeak<W> peak_;
-  W inverseTotal_ = 0, logTotal_ = 0;
+  bool hasOneTop_ = false;
+  // `others_` is Σ exp(x - max) - 1.
+  W max_ = 0, others_ = 0, inverseTotal_ = 0, logTotal_ = 0;
 };
 
 }  // namespace warpstep

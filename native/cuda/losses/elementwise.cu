@@ -1,7 +1,7 @@
 // Losses that have a term for each element and no use for whole rows: a PairLoss, and the sigmoid focal loss unreduced.
 //
-// A thread takes four neighbouring elements at a time, and threads stride over the tensor. Dtypes are known only at
-// run time, since a prediction, its target and its upstream gradient may each have another.
+// A thread takes a group of four neighbouring elements at a time, and threads stride over the tensor. For aligned
+// arrays of the usual dtypes, a group is one access to each. Any others are read element by element.
 #include "core/ops/pair_loss.h"
 #include "cuda/kernel/divider.cuh"
 #include "cuda/kernel/float_pack.cuh"
@@ -11,69 +11,111 @@
 namespace warpstep::cuda {
 namespace {
 
-constexpr int kGroup = 4, kBlocksPerMultiprocessor = 64;
+constexpr int kGroup = 4, kBlocksPerMultiprocessor = 40;
 
-// A thread's elements. Packed says that they are all there, that W is float, and that they are aligned in every array.
-template <class W, bool Packed>
-struct Group {
+template <class W>
+struct Values {
+  W at[kGroup];
+};
+
+// A group that is whole, within one sample, and aligned in every array. A load gives bits, and `widen` their values:
+// widening waits for the load, so it comes after all of them have been issued.
+template <class X, class Target>
+struct PackedGroup {
+  using W = float;
+  static constexpr int count = kGroup;
   int64_t first;
-  int count;
 
-  struct Widened {
-    W values[kGroup];
-  };
-  // Widening waits for a load, so it is a step of its own.
-  using Loaded = std::conditional_t<Packed, FloatPack<kGroup>, Widened>;
+  WS_DEVICE PackedGroup(int64_t first, int64_t /*end*/) : first(first) {}
 
-  // Those past the end repeat the first.
-  WS_DEVICE int64_t at(int j) const { return Packed || j < count ? first + j : first; }
-
-  WS_DEVICE Loaded load(Dense array) const {
-    if constexpr (Packed) {
-      return Loaded::load(array.data, array.dtype, first);
-    } else {
-      Loaded loaded;
-      gather(Floats{}, array, {at(0), at(1), at(2), at(3)}, loaded.values);
-      return loaded;
-    }
+  WS_DEVICE auto loadPrediction(Dense array) const { return Pack<X, kGroup>::load(array.as<X>() + first); }
+  WS_DEVICE auto loadTarget(Dense array) const { return Pack<Target, kGroup>::load(array.as<Target>() + first); }
+  WS_DEVICE Values<W> loadUpstream(Dense array) const {
+    Values<W> values;
+    FloatPack<kGroup>::load(array.data, array.dtype, first).widen(array.dtype, values.at);
+    return values;
+  }
+  template <class T>
+  WS_DEVICE static Values<W> widen(const Pack<T, kGroup>& pack) {
+    Values<W> values;
+    pack.widen(values.at);
+    return values;
+  }
+  WS_DEVICE Values<W> sampleFactors(const LossOutputs& op) const {
+    const W factor = op.sampleFactor<W>(first);
+    return {{factor, factor, factor, factor}};
   }
 
-  WS_DEVICE static Widened widen(const Loaded& loaded, DType dtype) {
-    if constexpr (Packed) {
-      Widened widened;
-      loaded.widen(dtype, widened.values);
-      return widened;
-    } else {
-      return loaded;
-    }
+  WS_DEVICE void storeLoss(Dense array, const Values<W>& values) const {
+    Pack<W, kGroup>::of(values.at).store(array.as<W>() + first);
   }
-
-  WS_DEVICE void store(Dense array, const W (&values)[kGroup]) const {
-    if constexpr (Packed) {
-      FloatPack<kGroup>::store(array.data, array.dtype, first, values);
-    } else {
-#pragma unroll
-      for (int j = 0; j < kGroup; ++j) {
-        if (j < count) Floats::store(array.data, array.dtype, first + j, values[j]);
-      }
-    }
+  WS_DEVICE void storeGrad(Dense array, const Values<W>& values) const {
+    Pack<X, kGroup>::of(values.at).store(array.as<X>() + first);
   }
 };
 
-// A Solver has `op`, and solve(group, gradFactors, terms), which gives each element's loss and gradient.
+// Any group, of any dtypes.
+template <class Working>
+struct LooseGroup {
+  using W = Working;
+  int64_t first;
+  int count;
+
+  WS_DEVICE LooseGroup(int64_t first, int64_t end)
+      : first(first), count(end - first < kGroup ? int(end - first) : kGroup) {}
+
+  // Elements past the end repeat the first.
+  WS_DEVICE int64_t at(int j) const { return j < count ? first + j : first; }
+
+  WS_DEVICE Values<W> loadPrediction(Dense array) const {
+    Values<W> values;
+    gather(Floats{}, array, {at(0), at(1), at(2), at(3)}, values.at);
+    return values;
+  }
+  WS_DEVICE Values<W> loadTarget(Dense array) const { return loadPrediction(array); }
+  WS_DEVICE Values<W> loadUpstream(Dense array) const { return loadPrediction(array); }
+  WS_DEVICE static Values<W> widen(const Values<W>& values) { return values; }
+  WS_DEVICE Values<W> sampleFactors(const LossOutputs& op) const {
+    return {
+        {op.sampleFactor<W>(at(0)), op.sampleFactor<W>(at(1)), op.sampleFactor<W>(at(2)), op.sampleFactor<W>(at(3))}};
+  }
+
+  WS_DEVICE void storeLoss(Dense array, const Values<W>& values) const {
+    storeGrad({array.data, dtypeOf<W>()}, values);
+  }
+  WS_DEVICE void storeGrad(Dense array, const Values<W>& values) const {
+    withElementType(Floats{}, array.dtype, [&](auto zero) {
+#pragma unroll
+      for (int j = 0; j < kGroup; ++j) {
+        if (j < count) array.as<decltype(zero)>()[first + j] = convert<decltype(zero)>(values.at[j]);
+      }
+    });
+  }
+};
+
+template <class Group, class W>
+WS_DEVICE Values<W> gradFactorsOf(const LossOutputs& op, const Group& group, W gradFactor) {
+  if (!op.upstream) return {{gradFactor, gradFactor, gradFactor, gradFactor}};
+  Values<W> factors = group.loadUpstream(op.upstream);
+#pragma unroll
+  for (W& factor : factors.at) factor *= gradFactor;
+  return factors;
+}
+
+// A Solver has `op`, and solve(group, gradFactor, terms). That sets each element's loss and gradient, which start at 0.
 template <class Formula>
 struct PairSolver {
   PairLoss<Formula> op;
   Divider<int64_t> byRun, byCount;
 
-  template <class W, bool Packed>
-  WS_DEVICE void readWeights(const Group<W, Packed>& group, W (&weights)[kGroup]) const {
-    const auto [run, intoRun] = byRun(group.first);
-    int64_t places[kGroup] = {byCount(run).remainder}, left = op.weightRun - intoRun;
+  template <class W>
+  WS_DEVICE void applyWeights(int64_t first, Values<W>& factors) const {
+    const auto [run, intoRun] = byRun(first);
+    int64_t places[kGroup] = {run < op.weightCount ? run : byCount(run).remainder}, left = op.weightRun - intoRun;
     if (left >= kGroup) {
       const W weight = WeightTypes::load<W>(op.weight.data, op.weight.dtype, places[0]);
 #pragma unroll
-      for (W& each : weights) each = weight;
+      for (W& factor : factors.at) factor *= weight;
       return;
     }
 #pragma unroll
@@ -83,21 +125,24 @@ struct PairSolver {
       left = op.weightRun;
       places[j] = places[j] + 1 < op.weightCount ? places[j] + 1 : 0;
     }
+    W weights[kGroup];
     gather(WeightTypes{}, op.weight, places, weights);
+#pragma unroll
+    for (int j = 0; j < kGroup; ++j) factors.at[j] *= weights[j];
   }
 
-  template <class W, bool Packed, class GradFactors>
-  WS_DEVICE void solve(const Group<W, Packed>& group, GradFactors gradFactors, LossTerm<W> (&terms)[kGroup]) const {
-    W weights[kGroup] = {1, 1, 1, 1};
-    if (op.weight) readWeights(group, weights);
+  template <class Group, class W>
+  WS_DEVICE void solve(const Group& group, W gradFactor, LossTerm<W> (&terms)[kGroup]) const {
+    Values<W> weights = group.sampleFactors(op);
+    if (op.weight) applyWeights(group.first, weights);
     // In a detector nearly every box weighs 0, and then nothing more is read.
-    if (weights[0] == 0 && weights[1] == 0 && weights[2] == 0 && weights[3] == 0) return;
-    const auto loadedX = group.load(op.x), loadedTarget = group.load(op.target);
-    const auto factors = gradFactors();
-    const auto x = group.widen(loadedX, op.x.dtype), target = group.widen(loadedTarget, op.target.dtype);
+    if (weights.at[0] == 0 && weights.at[1] == 0 && weights.at[2] == 0 && weights.at[3] == 0) return;
+    const auto loadedX = group.loadPrediction(op.x);
+    const auto loadedTarget = group.loadTarget(op.target);
+    const Values<W> factors = gradFactorsOf(op, group, gradFactor), x = group.widen(loadedX),
+                    target = group.widen(loadedTarget);
 #pragma unroll
-    for (int j = 0; j < kGroup; ++j)
-      terms[j] = op.solveElement(group.at(j), x.values[j], target.values[j], weights[j], factors.values[j]);
+    for (int j = 0; j < kGroup; ++j) terms[j] = op.solveElement(x.at[j], target.at[j], weights.at[j], factors.at[j]);
   }
 };
 
@@ -106,94 +151,89 @@ struct UnreducedSigmoidSolver {
   SigmoidFocal op;
   Divider<int64_t> byClasses;
 
-  template <class W, bool Packed, class GradFactors>
-  WS_DEVICE void solve(const Group<W, Packed>& group, GradFactors gradFactors, LossTerm<W> (&terms)[kGroup]) const {
-    const auto loaded = group.load(op.logits);
+  template <class Group, class W>
+  WS_DEVICE void solve(const Group& group, W gradFactor, LossTerm<W> (&terms)[kGroup]) const {
+    const auto loaded = group.loadPrediction(op.logits);
+    const Values<W> factors = gradFactorsOf(op, group, gradFactor);
     const auto place = byClasses(group.first);
+    // A turn for each row that the group reaches into. `start` is where that row begins, counted from the group.
     int64_t row = place.quotient;
-    int column = int(place.remainder), label = op.labelOf(row);
-    W weight = op.rowWeight<W>(row, label);
-    const auto factors = gradFactors();
-    const auto x = group.widen(loaded, op.logits.dtype);
+#pragma unroll 1
+    for (int start = -int(place.remainder); start < group.count; start += int(op.classes), ++row) {
+      const int32_t label = op.labelOf(row);
+      const W weight = op.rowWeight<W>(row, label);
+      const Values<W> x = group.widen(loaded);
 #pragma unroll
-    for (int j = 0; j < kGroup; ++j, ++column) {
-      if (j > 0 && column == int(op.classes) && j < group.count) {
-        column = 0;
-        label = op.labelOf(++row);
-        weight = op.rowWeight<W>(row, label);
+      for (int j = 0; j < kGroup; ++j) {
+        const LossTerm<W> term = op.solveElement<Squared>(x.at[j], j - start == label, weight, factors.at[j]);
+        if (j >= start) terms[j] = label < 0 ? LossTerm<W>{} : term;
       }
-      if (label >= 0) terms[j] = op.solveElement<Squared>(x.values[j], column == label, weight, factors.values[j]);
     }
   }
 };
 
-// Returns the group's loss times kSumScale.
-template <class Solver, class W, bool Packed>
-WS_DEVICE W solveGroup(const Solver& solver, const Group<W, Packed>& group, W gradFactor) {
+// Returns the loss of this thread's groups from `begin` up to `end`, times kSumScale.
+template <class Group, class Solver, class W>
+WS_DEVICE W solveGroups(const Solver& solver, int64_t begin, int64_t end, W gradFactor) {
   const LossOutputs& op = solver.op;
-  typename Group<W, Packed>::Loaded upstream{};
-  if (op.upstream) upstream = group.load(op.upstream);
-  const auto gradFactors = [&] {
-    typename Group<W, Packed>::Widened factors{{1, 1, 1, 1}};
-    if (op.upstream) factors = group.widen(upstream, op.upstream.dtype);
-#pragma unroll
-    for (W& factor : factors.values) factor *= gradFactor;
-    return factors;
-  };
-  LossTerm<W> terms[kGroup] = {};
-  solver.solve(group, gradFactors, terms);
-
-  W losses[kGroup], grads[kGroup], sum = 0;
-#pragma unroll
-  for (int j = 0; j < kGroup; ++j) {
-    losses[j] = terms[j].loss;
-    grads[j] = terms[j].slope;
-    if (j < group.count) sum += kSumScale<W> * losses[j];
-  }
-  if (!op.reduced) group.store(Dense{op.loss.data, dtypeOf<W>()}, losses);
-  if (op.grad) group.store(op.grad, grads);
-  return sum;
-}
-
-// The elements from `begin` up to `end`.
-template <class Solver, class W, bool Packed>
-WS_DEVICE W solveRange(const Solver& solver, int64_t begin, int64_t end, W gradFactor) {
   W sum = 0;
 #pragma unroll 1
   for (int64_t first = begin + (int64_t(blockIdx.x) * kBlock + threadIdx.x) * kGroup; first < end;
        first += int64_t(gridDim.x) * kBlock * kGroup) {
-    const int count = Packed || end - first >= kGroup ? kGroup : int(end - first);
-    sum += solveGroup(solver, Group<W, Packed>{first, count}, gradFactor);
+    const Group group(first, end);
+    LossTerm<W> terms[kGroup] = {};
+    solver.solve(group, gradFactor, terms);
+    Values<W> losses, grads;
+#pragma unroll
+    for (int j = 0; j < kGroup; ++j) {
+      losses.at[j] = terms[j].loss;
+      grads.at[j] = terms[j].slope;
+      if (j < group.count) sum += kSumScale<W> * terms[j].loss;
+    }
+    if (!op.reduced) group.storeLoss(op.loss, losses);
+    if (op.grad) group.storeGrad(op.grad, grads);
   }
   return sum;
 }
 
-// The first `packedSize` elements are packed groups.
-template <class Solver, class W>
-__global__ void __launch_bounds__(kBlock, blocksAtOnce(sizeof(W) == 8 ? 2 : 5, kBlock))
-    solveElements(Solver solver, int64_t packedSize, int64_t size, GridTotal total) {
+template <class Solver, class Group>
+__global__ void __launch_bounds__(kBlock, blocksAtOnce(sizeof(typename Group::W) == 8 ? 2 : 5, kBlock))
+    solveElements(Solver solver, int64_t size, GridTotal total) {
   awaitEarlierKernels();
+  using W = typename Group::W;
   const LossOutputs& op = solver.op;
   const W gradFactor = op.gradFactor<W>();
+  // Packed groups leave up to three elements over.
+  const int64_t looseFrom = std::is_same_v<Group, LooseGroup<W>> ? 0 : size - size % kGroup;
   W sum = 0;
-  if constexpr (std::is_same_v<W, float>) sum = solveRange<Solver, W, true>(solver, 0, packedSize, gradFactor);
-  sum += solveRange<Solver, W, false>(solver, packedSize, size, gradFactor);
+  if constexpr (!std::is_same_v<Group, LooseGroup<W>>) sum = solveGroups<Group>(solver, 0, looseFrom, gradFactor);
+  sum += solveGroups<LooseGroup<W>>(solver, looseFrom, size, gradFactor);
   if (op.reduced) total.add(op, sum);
 }
 
 bool isPackable(Dense array) {
-  return !array || (FloatPack<kGroup>::holds(array.dtype) && isAligned(array.data, kGroup * sizeOf(array.dtype)));
+  return !array || (NarrowFloats::has(array.dtype) && isAligned(array.data, kGroup * sizeOf(array.dtype)));
 }
 
-template <class Solver>
-void launchElements(Stream& stream, const Solver& solver, int64_t size, bool inputsPackable) {
+// Packed kernels are compiled for targets of the prediction's dtype, and with MixedTargets also of float32.
+template <bool MixedTargets, class Solver>
+void launchElements(Stream& stream, const Solver& solver, int64_t size, Dense x, Dense target,
+                    bool groupsSplitSamples) {
   const LossOutputs& op = solver.op;
-  const bool packed = inputsPackable && isPackable(op.loss) && isPackable(op.grad) && isPackable(op.upstream);
+  auto kernel = op.loss.dtype == DType::Float64 ? solveElements<Solver, LooseGroup<double>>
+                                                : solveElements<Solver, LooseGroup<float>>;
+  if (!groupsSplitSamples && NarrowFloats::has(x.dtype) && isPackable(x) && isPackable(target) && isPackable(op.loss) &&
+      isPackable(op.grad) && isPackable(op.upstream)) {
+    dispatch(NarrowFloats{}, x.dtype, [&](auto tag) {
+      using X = WS_TYPE(tag);
+      if (target.dtype == x.dtype) kernel = solveElements<Solver, PackedGroup<X, X>>;
+      if constexpr (MixedTargets) {
+        if (target.dtype == DType::Float32) kernel = solveElements<Solver, PackedGroup<X, float>>;
+      }
+    });
+  }
   const GridTotal total(stream, cappedBlocks(stream, divideUp(size, kBlock * kGroup), kBlocksPerMultiprocessor));
-  dispatch(WideFloats{}, op.loss.dtype, [&](auto tag) {
-    launch(stream, solveElements<Solver, WS_TYPE(tag)>, {total.blocks}, solver, packed ? size - size % kGroup : 0, size,
-           total);
-  });
+  launch(stream, kernel, {total.blocks}, solver, size, total);
   if (op.reduced) total.finish(stream, op);
 }
 
@@ -202,7 +242,7 @@ void launchElements(Stream& stream, const Solver& solver, int64_t size, bool inp
 void launchUnreduced(Stream& stream, const SigmoidFocal& op) {
   dispatchFlag(op.gamma.wide == 2, [&](auto squared) {
     const UnreducedSigmoidSolver<decltype(squared)::value> solver{op, Divider<int64_t>(op.classes)};
-    launchElements(stream, solver, op.rows * op.classes, isPackable(op.logits));
+    launchElements<false>(stream, solver, op.rows * op.classes, op.logits, op.logits, false);
   });
 }
 
@@ -214,7 +254,8 @@ template <class Formula>
 void PairLoss<Formula>::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
   const PairSolver<Formula> solver{*this, Divider<int64_t>(weightRun), Divider<int64_t>(weightCount)};
-  launchElements(stream, solver, size, isPackable(x) && isPackable(target));
+  const bool groupsSplitSamples = samplesPerItem > 0 && llround(1 / samplesPerItem) % kGroup != 0;
+  launchElements<true>(stream, solver, size, x, target, groupsSplitSamples);
 }
 
 template void PairLoss<SmoothL1>::runOnCuda(cuda::Stream&) const;

@@ -60,6 +60,11 @@ struct Strip {
     for (int j = 0; j < N; ++j) labels[j] = op.checked(exists[j] ? given[j] : -1, rows[j]);
   }
 
+  // Whether row j's label is among this member's classes.
+  WS_DEVICE bool hasLabelClass(const Team<kThreads>& team, int j) const {
+    return labels[j] >= 0 && (labels[j] & (team.size - 1)) == team.member;
+  }
+
   // `plane` is an array's start, moved on by a class.
   WS_DEVICE Unit load(const T* plane) const {
     if constexpr (Packed) {
@@ -84,54 +89,110 @@ struct Strip {
     }
   }
 
-  // Calls visit(column, unit) for this member's classes.
+  // Whether `column` is row j's label, or the row is ignored. Written so that it takes one instruction.
+  WS_DEVICE bool isLabelOrIgnored(int j, int column) const { return ((column ^ labels[j]) & ~(labels[j] >> 31)) == 0; }
+
+  // Calls visit(column, plane, unit) for this member's classes. `plane` is the class's offset in an array.
   template <class Visit>
   WS_DEVICE void forEachClass(const FocalProblem& op, const Team<kThreads>& team, Visit visit) const {
+    const int64_t step = team.size * op.inner;
+    int64_t plane = team.member * op.inner;
 #pragma unroll 1
     for (int first = team.member; first < int(op.classes); first += kLoadsAtOnce * team.size) {
+      const auto has = [&](int i) { return i == 0 || first + i * team.size < int(op.classes); };
       Unit units[kLoadsAtOnce];
 #pragma unroll
-      for (int i = 0; i < kLoadsAtOnce; ++i)
-        units[i] = load(op.logits.as<T>() + min(first + i * team.size, int(op.classes) - 1) * op.inner);
+      for (int i = 0; i < kLoadsAtOnce; ++i) units[i] = load(op.logits.as<T>() + (has(i) ? plane + i * step : plane));
 #pragma unroll
-      for (int i = 0; i < kLoadsAtOnce; ++i) {
-        if (first + i * team.size < int(op.classes)) visit(first + i * team.size, units[i]);
+      for (int i = 0; i < kLoadsAtOnce; ++i, plane += step) {
+        if (has(i)) visit(first + i * team.size, plane, units[i]);
       }
     }
   }
 };
 
-// Plain says that γ is 2, the loss is reduced, and there is no upstream gradient for each element.
+// Each of these solves a member's classes of a strip, and returns their loss times kSumScale.
+
+// For any settings.
+template <class T, bool Packed, class W>
+WS_DEVICE W solveSigmoidStrip(const SigmoidFocal& op, const Team<kThreads>& team, const Strip<T, Packed>& strip,
+                              W gradFactor) {
+  constexpr int N = kStripRows<T>;
+  W weights[N], sum = 0;
+#pragma unroll
+  for (int j = 0; j < N; ++j) weights[j] = op.rowWeight<W>(strip.rows[j], strip.labels[j]);
+  strip.forEachClass(op, team, [&](int column, int64_t plane, const Pack<T, N>& logits) {
+    W upstream[N] = {}, losses[N], grads[N];
+    if (op.upstream) gather(Floats{}, op.upstream.from(plane), strip.starts, upstream);
+#pragma unroll
+    for (int j = 0; j < N; ++j) {
+      const W factor = op.upstream ? gradFactor * upstream[j] : gradFactor;
+      const auto term = op.solveElement<false>(convert<W>(logits[j]), column == strip.labels[j], weights[j], factor);
+      losses[j] = strip.labels[j] < 0 ? W(0) : term.loss;
+      grads[j] = strip.labels[j] < 0 ? W(0) : term.slope;
+      sum += kSumScale<W> * losses[j];
+    }
+    if (!op.reduced) strip.store(op.loss.as<W>() + plane, losses);
+    if (op.grad) strip.store(op.grad.as<T>() + plane, grads);
+  });
+  return sum;
+}
+
+// For the reduced loss with γ = 2. As in sigmoid.cu, the loop takes every element for a negative, and sees -∞ in place
+// of a positive or an ignored row. The member that has a positive's class solves it first, and stores it last.
+template <bool WithGrad, class T, bool Packed, class W>
+WS_DEVICE W solvePlainSigmoidStrip(const SigmoidFocal& op, const Team<kThreads>& team, const Strip<T, Packed>& strip,
+                                   W gradFactor) {
+  constexpr int N = kStripRows<T>;
+  const auto hasPositive = [&](int j) { return strip.hasLabelClass(team, j) && strip.labels[j] < int(op.classes); };
+  T positives[N];
+  W lossWeights[N], gradWeights[N], sum = 0;
+#pragma unroll
+  for (int j = 0; j < N; ++j)
+    positives[j] = hasPositive(j) ? op.logits.as<T>()[strip.starts[j] + strip.labels[j] * op.inner] : T{};
+#pragma unroll
+  for (int j = 0; j < N; ++j) {
+    const W weight = op.rowWeight<W>(strip.rows[j], strip.labels[j]);
+    const auto term = op.solveElement<true>(convert<W>(positives[j]), true, weight, gradFactor);
+    if (hasPositive(j)) sum += kSumScale<W> * term.loss;
+    positives[j] = convert<T>(term.slope);
+    lossWeights[j] = weight * op.negativeAlpha.as<W>() * kSumScale<W>;
+    gradWeights[j] = weight * op.negativeAlpha.as<W>() * gradFactor;
+  }
+  strip.forEachClass(op, team, [&](int column, int64_t plane, const Pack<T, N>& logits) {
+    W values[N];
+    logits.widen(values);
+#pragma unroll
+    for (int j = 0; j < N; ++j) {
+      const auto term = sigmoidFocalTerm<true>(strip.isLabelOrIgnored(j, column) ? W(-INFINITY) : values[j], W(2));
+      sum += lossWeights[j] * term.loss;
+      values[j] = gradWeights[j] * term.slope;
+    }
+    if (WithGrad) strip.store(op.grad.as<T>() + plane, values);
+  });
+#pragma unroll
+  for (int j = 0; j < N; ++j) {
+    if (WithGrad && hasPositive(j)) op.grad.as<T>()[strip.starts[j] + strip.labels[j] * op.inner] = positives[j];
+  }
+  return sum;
+}
+
 template <class T, bool Packed, bool Plain>
 __global__ void __launch_bounds__(kThreads) sigmoidFocalPlanes(SigmoidFocal op, Tiling tiling, GridTotal total) {
   awaitEarlierKernels();
   using W = Wide<T>;
-  constexpr int N = kStripRows<T>;
   const Team<kThreads> team(tiling.teamShift, true);
   const W gradFactor = op.gradFactor<W>();
   W sum = 0;
   for (int64_t tile = blockIdx.x; tile < tiling.tiles; tile += gridDim.x) {
     Strip<T, Packed> strip(op, tiling, team, tile);
     strip.readLabels(op);
-    W weights[N];
-#pragma unroll
-    for (int j = 0; j < N; ++j) weights[j] = op.rowWeight<W>(strip.rows[j], strip.labels[j]);
-
-    strip.forEachClass(op, team, [&](int column, const Pack<T, N>& logits) {
-      const int64_t plane = column * op.inner;
-      W upstream[N] = {}, losses[N], grads[N];
-      if (!Plain && op.upstream) gather(Floats{}, op.upstream.from(plane), strip.starts, upstream);
-#pragma unroll
-      for (int j = 0; j < N; ++j) {
-        const W factor = !Plain && op.upstream ? gradFactor * upstream[j] : gradFactor;
-        const auto term = op.solveElement<Plain>(convert<W>(logits[j]), column == strip.labels[j], weights[j], factor);
-        losses[j] = strip.labels[j] < 0 ? W(0) : term.loss;
-        grads[j] = strip.labels[j] < 0 ? W(0) : term.slope;
-        sum += kSumScale<W> * losses[j];
-      }
-      if (!Plain && !op.reduced) strip.store(op.loss.as<W>() + plane, losses);
-      if (op.grad) strip.store(op.grad.as<T>() + plane, grads);
-    });
+    if constexpr (!Plain)
+      sum += solveSigmoidStrip(op, team, strip, gradFactor);
+    else if (op.grad)
+      sum += solvePlainSigmoidStrip<true>(op, team, strip, gradFactor);
+    else
+      sum += solvePlainSigmoidStrip<false>(op, team, strip, gradFactor);
   }
   if (op.reduced) total.add(op, sum);
 }
@@ -153,15 +214,16 @@ __global__ void __launch_bounds__(kThreads) softmaxFocalPlanes(SoftmaxFocal op, 
   constexpr int N = kStripRows<T>;
   using Unit = Pack<T, N>;
   const Team<kThreads> team(tiling.teamShift, true);
-  const auto slotOf = [&](int column) {
-    return reinterpret_cast<uint2*>(dynamicShared()) + (column >> tiling.teamShift) * kThreads + threadIdx.x;
-  };
+  // This thread's k-th class is in slots[k × kThreads].
+  uint2* const slots = reinterpret_cast<uint2*>(dynamicShared()) + threadIdx.x;
+  const auto slotOf = [&](int column) { return slots + (column >> tiling.teamShift) * kThreads; };
+  const int ownClasses = (int(op.classes) - team.member + team.size - 1) >> tiling.teamShift;
   const auto forEachCached = [&](auto visit) {
 #pragma unroll 4
-    for (int column = team.member; column < int(op.classes); column += team.size) {
+    for (int k = 0; k < ownClasses; ++k) {
       W values[N];
-      Unit::load(reinterpret_cast<const T*>(slotOf(column))).widen(values);
-      visit(column, values);
+      Unit::load(reinterpret_cast<const T*>(slots + k * kThreads)).widen(values);
+      visit(team.member + k * team.size, values);
     }
   };
   const W gradFactor = op.gradFactor<W>();
@@ -169,10 +231,12 @@ __global__ void __launch_bounds__(kThreads) softmaxFocalPlanes(SoftmaxFocal op, 
   for (int64_t tile = blockIdx.x; tile < tiling.tiles; tile += gridDim.x) {
     Strip<T, Packed> strip(op, tiling, team, tile);
     if constexpr (Packed) {
-      for (int column = team.member; column < int(op.classes); column += team.size)
-        __pipeline_memcpy_async(slotOf(column), op.logits.as<T>() + strip.starts[0] + column * op.inner, kStripBytes);
+      const T* from = op.logits.as<T>() + strip.starts[0] + team.member * op.inner;
+      for (int k = 0; k < ownClasses; ++k, from += team.size * op.inner)
+        __pipeline_memcpy_async(slots + k * kThreads, from, kStripBytes);
     } else {
-      strip.forEachClass(op, team, [&](int column, const Unit& unit) { *slotOf(column) = bitCast<uint2>(unit); });
+      strip.forEachClass(op, team,
+                         [&](int column, int64_t, const Unit& unit) { *slotOf(column) = bitCast<uint2>(unit); });
     }
     strip.readLabels(op);
     finishStaging();
@@ -183,7 +247,7 @@ __global__ void __launch_bounds__(kThreads) softmaxFocalPlanes(SoftmaxFocal op, 
     asm volatile("" ::: "memory");
 #pragma unroll
     for (int j = 0; j < N; ++j) {
-      if (strip.labels[j] < 0 || (strip.labels[j] & (team.size - 1)) != team.member) continue;
+      if (!strip.hasLabelClass(team, j)) continue;
       T& cached = reinterpret_cast<T*>(slotOf(strip.labels[j]))[j];
       parts[j].labelLogit = convert<W>(cached);
       cached = convert<T>(-INFINITY);
@@ -212,15 +276,17 @@ __global__ void __launch_bounds__(kThreads) softmaxFocalPlanes(SoftmaxFocal op, 
     }
 
     if (!op.grad) continue;
+    T* plane = op.grad.as<T>() + team.member * op.inner;
     forEachCached([&](int column, const W(&values)[N]) {
       W grads[N];
 #pragma unroll
       for (int j = 0; j < N; ++j) {
         const W other = solved[j].other * fast::exp(values[j] - largest[j]);
         // An ignored row's `label` is 0.
-        grads[j] = (column == strip.labels[j]) | (strip.labels[j] < 0) ? solved[j].label : other;
+        grads[j] = strip.isLabelOrIgnored(j, column) ? solved[j].label : other;
       }
-      strip.store(op.grad.as<T>() + column * op.inner, grads);
+      strip.store(plane, grads);
+      plane += team.size * op.inner;
     });
   }
   if (op.reduced) total.add(op, sum);

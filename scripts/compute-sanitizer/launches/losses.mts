@@ -39,11 +39,13 @@ function planesAndTargets(dtype: ws.DType): void {
       ws.softmaxFocalLossWithGrad(logits, labels, { dim: 1, reduction });
     }
     ws.crossEntropyWithGrad(logits, logits, { dim: 1 });
+    ws.softmaxFocalLossWithGrad(logits, logits, { dim: 1 });
   }
   for (const classes of [5, 600, 1101]) {
     const [padded, labels] = [make([3, classes + 8], dtype).slice(1, 8), make([3], 'int32')];
     ws.crossEntropyWithGrad(padded, labels, { labelSmoothing: 0.1, weight: make([classes], dtype) });
     ws.crossEntropyWithGrad(padded, labels);
+    ws.softmaxFocalLossWithGrad(padded, make([3, classes], 'float32', 1));
     ws.crossEntropyWithGrad(padded, labels, { out: padded });
     ws.sigmoidFocalLossWithGrad(padded, labels, { normalizer: make([3], 'float32') });
     ws.sigmoidFocalLoss(make([3, classes], dtype).fill(Infinity), labels);
@@ -54,7 +56,12 @@ function pairs(dtype: ws.DType): void {
   for (const offset of [0, 1]) {
     const x = make([301, 7], dtype, offset);
     ws.sigmoidFocalLossWithGrad(x, x, { reduction: 'none', gradOutput: x, weight: make([7], dtype) });
-    ws.smoothL1Loss(x, make([301, 7], 'float32'), { weight: make([301, 1], 'bool') });
+    for (const target of [x, make([301, 7], 'float32')]) {
+      ws.smoothL1Loss(x, target, { weight: make([301, 1], 'bool') });
+      ws.sigmoidFocalLossWithGrad(x, target);
+    }
+    for (const gamma of [2, 1])
+      ws.sigmoidFocalLossWithGrad(make([31, 21], dtype, offset), make([31], 'int8'), { gamma, reduction: 'none' });
   }
 }
 
