@@ -154,7 +154,7 @@ def convert(x, dtype=None):
 
 def create_ops(device):
     def drawing(function):
-        return lambda shape, dtype, seed: function(shape, dtype=getattr(torch, dtype), device=device)
+        return lambda shape, dtype, seed=None: function(shape, dtype=getattr(torch, dtype), device=device)
 
     same_name = "relu neg abs exp log sqrt sigmoid tanh clamp pow add sub mul div less greater where".split()
     return {

@@ -205,11 +205,9 @@ export function matmul(cases: CaseBuilder) {
 export function randomNumbers(cases: CaseBuilder) {
   for (const dtype of FLOATS) {
     const shape = cases.shape([1000], dtype);
-    for (const op of ['rand', 'randn'])
-      cases.add(op, `${dtype} ${shape.join('x')}`, [shape, { dtype, seed: 1 }], {
-        forwardOnly: true,
-        computeBound: true,
-      });
+    const [note, traits] = [`${dtype} ${shape.join('x')}`, { forwardOnly: true, computeBound: true }];
+    for (const op of ['rand', 'randn']) cases.add(op, note, [shape, { dtype }], traits);
+    cases.add('randn', `${note} seeded`, [shape, { dtype, seed: 1 }], traits);
     cases.add('dropout', '', [tensor(shape, dtype), { p: 0.1 }], { computeBound: true });
   }
 }

@@ -34,10 +34,20 @@ interface BatchNormOptions {
 
 const HOST_BOUND_BYTES = 2 ** 24;
 
+/** Draws from a generator, unless the call has a seed. */
+const drawing = (draw: typeof ws.rand) => (): Callee => {
+  const generator = new ws.RandomGenerator(1);
+  const call = (shape: ws.Shape, { dtype, seed }: { dtype: ws.DType; seed?: number }) =>
+    draw(shape, seed === undefined ? { dtype, generator } : { dtype, seed });
+  return { call, held: [generator] };
+};
+
 /** Methods, and ops that need an object which JSON cannot describe. Each is made from a sample of its arguments. */
 const WRAPPED: Partial<Record<string, (...sample: never[]) => Callee>> = {
   to: () => ({ call: (x: ws.Tensor, options?: ws.TensorOptions) => x.to(options) }),
   fill: () => ({ call: (x: ws.Tensor, value: number) => void x.fill(value) }),
+  rand: drawing(ws.rand),
+  randn: drawing(ws.randn),
   dropout() {
     const generator = new ws.RandomGenerator(1);
     return { call: (x: ws.Tensor, { p }: { p: number }) => ws.dropout(x, { p, generator }), held: [generator] };
