@@ -57,7 +57,8 @@ function runBackward(backward: ForwardPass['backward'], gradOutput: Tensor, inpu
     for (const { gradient, tensor } of held.filter((input) => input !== undefined)) {
       const view = Tensor.viewOf(OP, 'a gradient', tensor);
       // Memory that the user still holds, such as a scratch buffer, may be written again before it is read.
-      gradient.add(view.storage.hasOneHolder || view.storage === upstream ? tensor : tensor.to());
+      if (view.storage.hasOneHolder || view.storage === upstream) gradient.addView(view);
+      else gradient.addCopyOf(view);
     }
   } finally {
     for (const resource of made) resource.dispose();

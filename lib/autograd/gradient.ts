@@ -78,6 +78,16 @@ export abstract class Gradient {
     }
   }
 
+  /** For a contribution of the value's shape that may be written afterwards. */
+  addCopyOf(contribution: View): void {
+    const produce: Producer<View> = (out, accumulate) => {
+      store(out, contribution, accumulate);
+    };
+    // Only a copy can cross devices, or resolve a lazy sign.
+    if (contribution.storage.place === this.place && contribution.flags === 0) this.writeView(produce);
+    else this.writeApart(produce);
+  }
+
   addSeed(seed: Seed): void {
     withTemporary(OP, this.place, this.shape, this.dtype, (filled) => {
       if (typeof seed === 'number') fill(OP, filled, seed);
