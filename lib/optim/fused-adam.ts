@@ -11,6 +11,7 @@ import { Tensor } from '../tensor/tensor.js';
 import type { OptimizerStats } from './control.js';
 import { type Distribute, replicate } from './distribution.js';
 import { Engine } from './engine.js';
+import { loadNamedState, type NamedParameters, namedStateOf } from './named-state.js';
 import { configure, OPTIMIZER_OPTIONS, type OptimizerOptions, type ParameterGroup } from './options.js';
 import { createParamGroups, type ParamGroup } from './param-groups.js';
 import { PinnedParameters } from './pinned-parameters.js';
@@ -95,11 +96,29 @@ export class FusedAdam implements Disposable {
 
   /** Call it before or after loading the values. In a group, every rank must load the same run before the next step. */
   loadStateDict(state: StateDict): void {
-    const op = 'loadStateDict';
+    loadState(this.#readyToLoad('loadStateDict'), state);
+  }
+
+  /** `NAME.exp_avg`, `NAME.exp_avg_sq` and `NAME.step` for each parameter, as PyTorch's Adam keeps them. */
+  namedStateDict(named: NamedParameters): StateDict {
+    return namedStateOf(this.live('namedStateDict'), named, () => this.stateOfAllParameters());
+  }
+
+  /** Loads what `namedStateDict` gives. Settings and the loss scale stay as they are. */
+  loadNamedStateDict(named: NamedParameters, state: StateDict): void {
+    loadNamedState(this.#readyToLoad('loadNamedStateDict'), named, state);
+  }
+
+  /** @internal */
+  protected stateOfAllParameters(): StateDict {
+    return this.stateDict();
+  }
+
+  #readyToLoad(op: string): Engine {
     const engine = this.live(op);
     refuseInGradients(op, 'it may change the loss scale that the backward pass reads');
     this.#parameters.expectIntact(op);
-    loadState(engine, state);
+    return engine;
   }
 
   /** Frees the optimizer's state; the parameters stay. */

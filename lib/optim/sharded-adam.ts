@@ -29,6 +29,11 @@ export class ShardedAdam extends FusedAdam {
     return { op: 'ShardedAdam', known: [...OPTIMIZER_OPTIONS, 'gatherDType'], distribute };
   }
 
+  /** @internal */
+  protected override stateOfAllParameters(): StateDict {
+    return this.fullStateDict();
+  }
+
   /** Every rank calls it. The result is a copy, which loads into a FusedAdam, or a ShardedAdam of any world size. */
   fullStateDict(): StateDict {
     const op = 'fullStateDict';
