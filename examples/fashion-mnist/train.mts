@@ -4,7 +4,7 @@ import { accessSync, constants, existsSync } from 'node:fs';
 import { dirname } from 'node:path';
 import { parseArgs } from 'node:util';
 import * as ws from 'warpstep';
-import { loadCheckpoint, saveCheckpoint } from './checkpoint.mjs';
+import { loadCheckpoint } from './checkpoint.mjs';
 import { PIXELS, readDataset, shuffled } from './dataset.mjs';
 import { createNetwork, predict, trainer } from './network.mjs';
 
@@ -68,7 +68,7 @@ async function main() {
     const epochEnded = step % stepsPerEpoch === 0;
     if (epochEnded) log(`epoch ${epoch}/${args.epochs}  loss ${(await trainStep.result.item()).toFixed(4)}`);
     if (args.checkpoint && group.rank === 0 && (epochEnded || stopping))
-      await saveCheckpoint(args.checkpoint, network, optimizer, step);
+      await ws.saveState(args.checkpoint, { network, optimizer, step });
     if (stopping) {
       log(`saved step ${step} to ${args.checkpoint ?? ''}; go on with --resume`);
       return group.close();

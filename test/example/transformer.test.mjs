@@ -6,7 +6,6 @@ import { assertSame } from '../helpers/assertions.mjs';
 import { deviceTest } from '../helpers/devices.mjs';
 import { checkpointPath } from '../helpers/files.mjs';
 import { assertSameBits, bitsOf, peakBytesOf } from '../helpers/kernels.mjs';
-import { stateUnder } from '../helpers/small-model.mjs';
 
 const TEXT = 'the quick brown fox jumps over the lazy dog. ';
 const ALPHABET = [...new Set(TEXT)];
@@ -42,15 +41,12 @@ class Run {
     });
   }
 
-  state() {
-    const entries = ['model', 'optimizer'].flatMap((part) =>
-      Object.entries(this[part].stateDict()).map(([key, tensor]) => [`${part}.${key}`, tensor]),
-    );
-    return Object.fromEntries(entries);
+  get parts() {
+    return { model: this.model, optimizer: this.optimizer };
   }
 
-  load(tensors) {
-    for (const part of ['model', 'optimizer']) this[part].loadStateDict(stateUnder(`${part}.`, tensors));
+  bits() {
+    return bitsOf({ ...this.model.stateDict(), ...this.optimizer.stateDict() });
   }
 }
 
@@ -63,14 +59,14 @@ for (const dtype of ['float32', 'bfloat16']) {
 
     const path = checkpointPath(t);
     const early = stopped.train(0, stop);
-    await ws.save(path, stopped.state());
+    await ws.saveState(path, stopped.parts);
     const resumed = new Run({ dtype, device }, { seed: 1, captured: true });
-    resumed.load((await ws.load(path, { device })).tensors);
+    await ws.loadState(path, resumed.parts);
     assertSame(t, [...early, ...resumed.train(stop, steps)], losses, 'resumed');
 
     t.like(await called.optimizer.stats(), { steps });
-    const expected = await bitsOf(called.state());
-    for (const run of [replayed, resumed]) assertSameBits(t, await bitsOf(run.state()), expected);
+    const expected = await called.bits();
+    for (const run of [replayed, resumed]) assertSameBits(t, await run.bits(), expected);
   });
 }
 

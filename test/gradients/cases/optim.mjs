@@ -27,5 +27,7 @@ export default {
   copyMany: { refuses: [of((x) => ws.copyMany([zerosLike(x)], [x])), of((x) => ws.copyMany([x], [zerosLike(x)]))] },
   checkFinite: { refuses: of((x) => ws.checkFinite([x], flagFor(x))) },
   save: 'gives host values',
+  saveState: 'takes no tensor',
+  loadState: 'takes no tensor',
   load: 'takes no tensor',
 };
