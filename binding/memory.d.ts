@@ -25,6 +25,8 @@ export interface MemoryCalls {
   upload(stream: StreamId, count: number, destination: Slot, data: ArrayBufferView): void;
   download(this: void, stream: StreamId, count: number, source: Slot): Promise<ArrayBuffer>;
   downloadSync(this: void, stream: StreamId, count: number, source: Slot): ArrayBuffer;
+  /** Leaves a late error for the next read. */
+  peekSync(this: void, stream: StreamId, count: number, source: Slot): ArrayBuffer;
   transfer(to: StreamId, from: StreamId, count: number, destination: Slot, source: Slot): void;
 
   // Streams, events and graphs

@@ -10,12 +10,14 @@ export {
 } from './runtime/device.js';
 export { type ErrorCode, WarpstepError } from './runtime/errors.js';
 export { Graph } from './runtime/graph.js';
+export type { OpResults } from './runtime/results.js';
 export { scope } from './runtime/scope.js';
 export { currentStream, Stream, StreamEvent, synchronize, withStream } from './runtime/stream.js';
 
 export * from './tensor/create.js';
 export type { DType } from './tensor/dtype.js';
 export type { HostArray, HostData, Nested } from './tensor/host-data.js';
+export type { NestedValues } from './tensor/nested.js';
 export type { Shape } from './tensor/shape.js';
 export { type Scalar, Tensor, type TensorOptions } from './tensor/tensor.js';
 

@@ -49,7 +49,7 @@ export class BatchNorm extends Module {
   /** activation(norm(x) + residual), in one pass. */
   forward(x: Tensor, options?: { residual?: Tensor }): Tensor {
     const { output, saved } = this.#norm.forward(x, options);
-    for (const tensor of Object.values(saved) as Tensor[]) tensor.dispose();
+    saved.dispose();
     return output;
   }
 

@@ -18,6 +18,7 @@ import { refuseInCapture } from '../runtime/capture.js';
 import { type Device, type Place, placeOf } from '../runtime/device.js';
 import { disposed, invalid, unexpected } from '../runtime/errors.js';
 import { Resources } from '../runtime/owned.js';
+import { type OpResults, results } from '../runtime/results.js';
 import { collecting } from '../runtime/scope.js';
 import { expectAtMost, strictClass } from '../runtime/strict.js';
 import { copy } from '../tensor/copy.js';
@@ -179,7 +180,10 @@ export class SyncBatchNorm implements Disposable {
    * activation(norm(x) + residual), in one pass. x is [N, C, ...], and the output keeps its memory layout (channels-last
    * is a permuted view).
    */
-  forward(x: Tensor, options?: { residual?: Tensor }): { output: Tensor; saved: BatchNormSaved } {
+  forward(
+    x: Tensor,
+    options?: { residual?: Tensor },
+  ): { output: Tensor; saved: BatchNormSaved & OpResults } & OpResults {
     const op = 'SyncBatchNorm.forward';
     const operands = this.#operands(op);
     const layout = this.#layout(operands, 'x', x);
@@ -212,7 +216,8 @@ export class SyncBatchNorm implements Disposable {
         kept = { input, statistics, mask };
         statistics.storage.note = new ForwardCall(this, mode, kept);
         const saved = { input: Tensor.sharing(input), statistics: Tensor.sharing(statistics) };
-        return { output: Tensor.sharing(output), saved: mask ? { ...saved, mask: Tensor.sharing(mask) } : saved };
+        const all = mask ? { ...saved, mask: Tensor.sharing(mask) } : saved;
+        return results({ output: Tensor.sharing(output), saved: results(all) });
       },
       (node, { output }) => {
         deriveBatchNorm(node, output, { x: layout.view, residual, weight: layer.weight, bias: layer.bias }, kept, mode);

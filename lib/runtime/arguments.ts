@@ -1,6 +1,7 @@
 // Checks of plain arguments. Each returns the value that it passed.
 import { types } from 'node:util';
 import { invalid, show, unexpected } from './errors.js';
+import { OpResults } from './results.js';
 
 const NO_OPTIONS = Object.freeze({});
 
@@ -13,7 +14,11 @@ export function expectObject<T>(op: string, name: string, value: T): T & object 
 /** A tensor, a Map or a promise shows no keys, and would pass for an empty record. */
 export function expectRecord<T>(op: string, name: string, value: T): T & object {
   const object = expectObject(op, name, value);
-  if (Symbol.dispose in object || Symbol.iterator in object || object instanceof Promise)
+  if (
+    (Symbol.dispose in object && !(object instanceof OpResults)) ||
+    Symbol.iterator in object ||
+    object instanceof Promise
+  )
     throw unexpected(op, name, 'a plain object', value);
   return object;
 }

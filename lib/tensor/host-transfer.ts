@@ -47,6 +47,7 @@ const ARRAYS = {
   uint8: Uint8Array,
 };
 export type ReadAs = keyof typeof ARRAYS;
+export type ArrayOf<As extends ReadAs> = InstanceType<(typeof ARRAYS)[As]>;
 const READ_AS = Object.keys(ARRAYS) as ReadAs[];
 
 function readDType(op: string, view: View, requested: unknown): ReadAs {
@@ -85,6 +86,12 @@ export function read(op: string, view: View, as: unknown): Promise<HostArray> {
 export function readSync(op: string, view: View, as: unknown): HostArray {
   const dtype = readDType(op, view, as);
   return new ARRAYS[dtype](download(op, view, dtype, native.downloadSync));
+}
+
+/** Like `readSync`, but it takes no late error. */
+export function peekSync(op: string, view: View): HostArray {
+  const dtype = readDType(op, view, undefined);
+  return new ARRAYS[dtype](download(op, view, dtype, native.peekSync));
 }
 
 export function readBytes(op: string, view: View): Promise<Uint8Array> {

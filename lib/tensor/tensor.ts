@@ -1,13 +1,16 @@
 import { inspect } from 'node:util';
 import { ANY_NUMBER, expectBoolean, expectChoice, expectNumber, expectOptions } from '../runtime/arguments.js';
+import { Capture } from '../runtime/capture.js';
 import { CPU, type Device, type Place, placeOf } from '../runtime/device.js';
-import { disposed, invalid, show, unexpected } from '../runtime/errors.js';
+import { disposed, invalid, messageOf, show, unexpected } from '../runtime/errors.js';
 import { track } from '../runtime/scope.js';
 import { strictClass } from '../runtime/strict.js';
 import { copy, expectWritable, fill } from './copy.js';
 import { BYTES, type DType, DTYPES } from './dtype.js';
 import { asComplex, type HostArray, type HostData, hostValues } from './host-data.js';
-import { read, type ReadAs, readBytes, readSync, write } from './host-transfer.js';
+import { type ArrayOf, read, type ReadAs, readBytes, readSync, write } from './host-transfer.js';
+import { expectNestable, nest, type NestedValues } from './nested.js';
+import { formatValues } from './printing.js';
 import { detachedViews, recording, type ViewArguments } from './recording.js';
 import { component, conjugate, expand, permute, reinterpret, reshape, slice, transpose } from './reshaping.js';
 import { contiguousStrides, type Shape, sizeOf } from './shape.js';
@@ -25,6 +28,9 @@ export const TENSOR_OPTIONS = ['dtype', 'device', 'pinned'];
 
 /** A number, or a one-element tensor that is read on the device when the op runs. */
 export type Scalar = number | Tensor;
+
+const serials = new WeakMap<object, number>();
+let lastSerial = 0;
 
 /** A strided view of memory on one device. Every op is queued on the device's current stream and returns at once. */
 export class Tensor implements Disposable {
@@ -205,21 +211,24 @@ export class Tensor implements Disposable {
   }
 
   /** The values in row-major order, as they are at this point of the stream. The event loop stays free. */
-  read(): Promise<HostArray>;
-  read(as: 'float32'): Promise<Float32Array>;
-  read(as: 'float64'): Promise<Float64Array>;
-  read(as: 'int32'): Promise<Int32Array>;
+  read<As extends ReadAs>(as: As): Promise<ArrayOf<As>>;
+  read(as?: ReadAs): Promise<HostArray>;
   read(as?: ReadAs): Promise<HostArray> {
     return read('read', this.#live('read'), as);
   }
 
   /** Like `read`, but blocks until the device gets there. */
-  readSync(): HostArray;
-  readSync(as: 'float32'): Float32Array;
-  readSync(as: 'float64'): Float64Array;
-  readSync(as: 'int32'): Int32Array;
+  readSync<As extends ReadAs>(as: As): ArrayOf<As>;
+  readSync(as?: ReadAs): HostArray;
   readSync(as?: ReadAs): HostArray {
     return readSync('readSync', this.#live('readSync'), as);
+  }
+
+  /** The values as nested arrays, or as one value if there are no dims. */
+  toArray(): Promise<NestedValues> {
+    const view = this.#live('toArray');
+    expectNestable('toArray', view.shape);
+    return read('toArray', view, undefined).then((values) => nest(values, view.dtype, view.shape));
   }
 
   /** The value of a one-element tensor. */
@@ -249,9 +258,26 @@ export class Tensor implements Disposable {
   }
 
   /** @internal */
-  [inspect.custom](): string {
+  [inspect.custom](depth: number | null): string {
     if (!(#view in this)) return 'an object that only looks like a Tensor';
-    return `Tensor(${this.dtype} ${show(this.#layout.shape)} on ${this.device}${this.#view ? '' : ', disposed'})`;
+    const view = this.#view;
+    const summary = `Tensor(${this.dtype} ${show(this.#layout.shape)} on ${this.device}${view ? '' : ', disposed'})`;
+    // Error messages ask for depth 0, and a capture runs nothing that could be waited for.
+    if (!view || Capture.active || (depth !== null && depth <= 0)) return summary;
+    try {
+      return `${summary} ${formatValues(view)}`;
+    } catch (error) {
+      return `${summary} <${messageOf(error)}>`;
+    }
+  }
+
+  /**
+   * @internal Deep comparisons see no private field, and would find any two tensors equal. They do compare this tag, so
+   * a tensor equals only itself.
+   */
+  get [Symbol.toStringTag](): string {
+    if (!serials.has(this)) serials.set(this, ++lastSerial);
+    return `Tensor ${String(serials.get(this))}`;
   }
 }
 

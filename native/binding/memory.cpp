@@ -124,6 +124,14 @@ WS_EXPORT(downloadSync) {
   call.returns(reading.target);
 }
 
+// Like downloadSync, but a late error stays for the next read.
+WS_EXPORT(peekSync) {
+  Reading reading(call);
+  reading.start();
+  reading.stream.record()->block();
+  call.returns(reading.target);
+}
+
 // Runs on the GPU's stream, ordered with the other device's stream both before and after.
 WS_EXPORT(transfer) {
   Stream &toStream = call.stream(), &fromStream = call.stream();

@@ -15,6 +15,7 @@ const INSTANCES = {
   Stream: () => new ws.Stream(device),
   StreamEvent: () => ws.currentStream(device).record(),
   Graph: () => ws.Graph.capture(() => 1, device),
+  OpResults: () => INSTANCES.SyncBatchNorm().forward(ws.zeros([2, 2], { device })),
   ProcessGroup: () => group,
   RandomGenerator: () => new ws.RandomGenerator(1, { device }),
   SyncBatchNorm: () => new ws.SyncBatchNorm(2, { device }),

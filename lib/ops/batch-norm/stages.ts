@@ -1,6 +1,7 @@
 // mmcv's five stages, for callers who run their own collectives between them.
 import { native } from '../../runtime/addon.js';
 import { COUNT, expectNumber, expectOptions, FRACTION, NON_NEGATIVE } from '../../runtime/arguments.js';
+import { type OpResults, results } from '../../runtime/results.js';
 import { strict } from '../../runtime/strict.js';
 import { type DType, WIDE_FLOATS } from '../../tensor/dtype.js';
 import type { Tensor } from '../../tensor/tensor.js';
@@ -94,7 +95,7 @@ export interface ForwardOutputOptions {
 export const syncBnForwardOutput = strict(function syncBnForwardOutput(
   x: Tensor,
   options: ForwardOutputOptions,
-): { output: Tensor; norm: Tensor; std: Tensor } {
+): { output: Tensor; norm: Tensor; std: Tensor } & OpResults {
   const op = 'syncBnForwardOutput';
   const stage = new Stage(op, 'x', x);
   const { layout } = stage;
@@ -150,7 +151,10 @@ export const syncBnForwardOutput = strict(function syncBnForwardOutput(
     );
     native.batchNormOutput(...layout.on(call), slot(input), slot(statistics), false, false, slot(norm), undefined);
     native.batchNormOutput(...layout.on(call), slot(input), slot(statistics), true, false, slot(output), undefined);
-    return { output: resultOf(out.output, output), norm: resultOf(out.norm, norm), std: resultOf(out.std, std) };
+    return results(
+      { output: resultOf(out.output, output), norm: resultOf(out.norm, norm), std: resultOf(out.std, std) },
+      Object.values(out),
+    );
   });
 });
 
@@ -159,7 +163,7 @@ export const syncBnBackwardParam = strict(function syncBnBackwardParam(
   gradOutput: Tensor,
   norm: Tensor,
   options?: { out?: { weightGrad?: Tensor; biasGrad?: Tensor } },
-): { weightGrad: Tensor; biasGrad: Tensor } {
+): { weightGrad: Tensor; biasGrad: Tensor } & OpResults {
   const op = 'syncBnBackwardParam';
   const stage = new Stage(op, 'gradOutput', gradOutput);
   const { layout } = stage;
@@ -173,7 +177,10 @@ export const syncBnBackwardParam = strict(function syncBnBackwardParam(
     const [dy, x] = [layout.view, normalised].map((view) => call.input(view, layout.strides));
     const [weightGrad, biasGrad] = given.map((table) => stage.channelResult(call, table));
     native.batchNormGradientSums(...layout.on(call), slot(dy), slot(x), false, slot(weightGrad), slot(biasGrad), false);
-    return { weightGrad: resultOf(out.weightGrad, weightGrad), biasGrad: resultOf(out.biasGrad, biasGrad) };
+    return results(
+      { weightGrad: resultOf(out.weightGrad, weightGrad), biasGrad: resultOf(out.biasGrad, biasGrad) },
+      Object.values(out),
+    );
   });
 });
 

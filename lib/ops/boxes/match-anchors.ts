@@ -1,5 +1,6 @@
 import { native } from '../../runtime/addon.js';
 import { expectNumber, expectOptions, integersIn, type Range } from '../../runtime/arguments.js';
+import { type OpResults, results } from '../../runtime/results.js';
 import { fill } from '../../tensor/copy.js';
 import { INTEGERS, wideOf } from '../../tensor/dtype.js';
 import { expectWithinLimits } from '../../tensor/shape.js';
@@ -23,7 +24,7 @@ export interface MatchAnchorsOptions {
   negativeIoU?: number;
 }
 
-export interface AnchorMatches {
+export interface AnchorMatches extends OpResults {
   /** int32 [N, A], as sigmoidFocalLoss takes them: `classes` is background, and -1 is ignored. */
   labels: Tensor;
   /** [N, A, 4]: the shift of the centre in anchor sizes and the logs of the size ratios, or zeros if not positive. */
@@ -78,7 +79,7 @@ export const matchAnchors = defineOp(
         slot(matched),
         slot(targets),
       );
-      return { labels: Tensor.sharing(matched), targets: Tensor.sharing(targets) };
+      return results({ labels: Tensor.sharing(matched), targets: Tensor.sharing(targets) });
     });
   },
 );

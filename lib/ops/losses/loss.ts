@@ -3,6 +3,7 @@ import type { PendingGradient } from '../../autograd/gradient.js';
 import { Tape } from '../../autograd/tape.js';
 import { FINITE } from '../../runtime/arguments.js';
 import { Resources } from '../../runtime/owned.js';
+import { type OpResults, results } from '../../runtime/results.js';
 import { FLOATS } from '../../tensor/dtype.js';
 import type { Shape } from '../../tensor/shape.js';
 import { type Scalar, Tensor } from '../../tensor/tensor.js';
@@ -21,7 +22,7 @@ export interface GradOptions {
   out?: Tensor;
 }
 
-export interface LossWithGrad {
+export interface LossWithGrad extends OpResults {
   loss: Tensor;
   grad: Tensor;
 }
@@ -69,8 +70,8 @@ export function launchWithGrad(operands: Operands, loss: Loss, { gradOutput, out
     out: operands.optionalWritten('out', out, [x.dtype], x.shape),
   };
   return launch(operands, (call) => {
-    const results = loss.pass(call, reduced, request);
-    return { loss: Tensor.sharing(results.loss), grad: resultOf(out, results.grad as View) };
+    const made = loss.pass(call, reduced, request);
+    return results({ loss: Tensor.sharing(made.loss), grad: resultOf(out, made.grad as View) }, out && [out]);
   });
 }
 

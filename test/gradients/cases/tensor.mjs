@@ -63,6 +63,7 @@ export default {
   'Tensor.write': { refuses: of([1], (x) => x.write([1])) },
   'Tensor.read': TO_HOST,
   'Tensor.readSync': TO_HOST,
+  'Tensor.toArray': TO_HOST,
   'Tensor.item': TO_HOST,
   'Tensor.bytes': TO_HOST,
   'Tensor.dispose': [of([3], (x) => {

@@ -28,6 +28,10 @@ export const scoped: Tensor = scope(step);
 export const streamed: Tensor = withStream(stream, step);
 export const captured: Tensor = Graph.capture(step).result;
 export const values: Float32Array = await scoped.read('float32');
+export const longs: BigInt64Array = await labels.read('int64');
+export const shorts: Int16Array = labels.readSync('int16');
+using both = sigmoidFocalLossWithGrad(logits, labels);
+export const named: Record<string, Tensor> = { ...both };
 
 class Network extends Module {
   body = new Sequential(new Conv2d(1, 4, [3, 3], { padding: 1 }), new BatchNorm(4), new Flatten());
