@@ -29,7 +29,7 @@ deviceTest('console.log shows the values of any dtype and layout', (t, device) =
 });
 
 deviceTest('a large tensor shows its corners, and only they are read', async (t, device) => {
-  t.regex(inspect(counting([1000], { device })), /\[  0,   1,   2, \.\.\., 997, 998, 999\]$/);
+  t.regex(inspect(counting([1000], { device })), /\[ {2}0, {3}1, {3}2, \.\.\., 997, 998, 999\]$/);
   const rows = inspect(counting([100, 100], { device })).split('\n');
   t.deepEqual(rows.slice(3, 6), [
     '  [ 200,  201,  202, ...,  297,  298,  299],',
