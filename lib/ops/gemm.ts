@@ -114,21 +114,20 @@ function suitsTensorCores(view: View): boolean {
 }
 
 /**
- * Whether the GEMM adds a bias, or what `out` holds, before it rounds. cuBLAS's tensor-core kernels do. For other shapes
- * it may add to a product that it has already rounded to 16 bits.
+ * Whether the GEMM should add the bias. cuBLAS's tensor-core kernels add it before they round, while for other shapes it
+ * may be added to a product that is already rounded to 16 bits. In float64 an epilogue nearly doubles the time.
  */
-function addsBeforeRounding(out: View, a: View, b: View): boolean {
+function takesBias(out: View, a: View, b: View, bias: View): boolean {
   return (
     out.shape.length === 2 &&
-    out.shape[isRowMajor(out) ? 1 : 0] % 8 === 0 &&
+    bias.dtype === out.dtype &&
+    out.dtype !== 'float64' &&
+    out.shape[1] % 8 === 0 &&
     b.shape[0] % 8 === 0 &&
+    isRowMajor(out) &&
+    isAligned(bias) &&
     [out, a, b].every(suitsTensorCores)
   );
-}
-
-/** In float64, cuBLAS's GEMMs with an epilogue take nearly twice as long as those without. */
-function isEpilogueFor(out: View, bias: View): boolean {
-  return bias.dtype === out.dtype && out.dtype !== 'float64' && isAligned(bias) && isRowMajor(out);
 }
 
 /** out = a b + bias, or out += that. Leading dims broadcast, any strides will do, and `out` may overlap the rest. */
@@ -150,10 +149,9 @@ export function multiply(call: Launch, out: View, a: View, b: View, accumulate: 
   const target = out.flags === 0 ? out : call.allocate(out.shape, out.dtype);
   if (target !== out && accumulate) copy(op, target, out);
   const writable = isMatrices(target) && !overlaps(target, first) && !overlaps(target, second);
-  const gemmAdds = (accumulate || addend !== undefined) && writable && addsBeforeRounding(target, first, second);
-  const fused = gemmAdds && addend && isEpilogueFor(target, addend) ? addend : undefined;
-  // Sums that the GEMM might round twice are made here, from a wide product.
-  const sumsApart = out.dtype !== wide && ((accumulate && !gemmAdds) || addend !== fused);
+  const fused = addend && !accumulate && writable && takesBias(target, first, second, addend) ? addend : undefined;
+  // cuBLAS rounds a product to 16 bits before it adds it to `out`, even on tensor cores, so such sums are made here.
+  const sumsApart = out.dtype !== wide && (accumulate || addend !== fused);
   const direct = writable && !sumsApart;
   const product = direct ? target : call.allocate(out.shape, sumsApart ? wide : out.dtype);
   const inPlace = accumulate && direct;

@@ -143,6 +143,8 @@ deviceTest('random lifetimes on three streams keep every value, called and repla
 
 /** The address that the next tensor gets, once one that `side` read has been disposed. */
 function addressesAround(device, side, join) {
+  // A capture places a tensor by its size beside the largest so far, so that one comes first.
+  ws.empty([64 * MIB], { device }).dispose();
   const x = ws.full([12_345], 1, { device });
   const address = x.pointer;
   const read = ws.withStream(side, () => ws.scope(() => ws.add(x.slice(0, -1), keepBusy(device))));
