@@ -48,7 +48,7 @@ const NOT_OPS = {
   runtime: `currentStream defaultDevice deviceName devices Graph memoryStats resetPeakMemory scope Stream StreamEvent
     synchronize Tensor WarpstepError withStream`,
   'launch nothing of their own': 'detach differentiable empty fromPointer gradients parameter RandomGenerator',
-  'uploads and files': 'fromBytes load save tensor',
+  'uploads and files': 'fromBytes load loadState save saveState tensor',
   'timed across ranks by bench/collectives.mts': 'initProcessGroup ProcessGroup',
   "FusedAdam's kernels and the collectives": 'ShardedAdam',
 };
@@ -58,7 +58,14 @@ test('every exported op has a case in the sweep', (t) => {
   if (NEIGHBOURS.some(({ spec }) => spec.op === 'adam')) swept.add('FusedAdam');
   const excused = Object.values(NOT_OPS).flatMap((names) => names.split(/\s+/));
   const functions = Object.keys(ws).filter((name) => typeof ws[name] === 'function');
-  t.deepEqual(functions.filter((name) => !swept.has(name)).sort(), excused.sort());
+  t.deepEqual(
+    functions.filter((name) => !swept.has(name) && !excused.includes(name)),
+    [],
+  );
+  t.deepEqual(
+    excused.filter((name) => !functions.includes(name)),
+    [],
+  );
 });
 
 test('a large input gets its gradient as an activation does, with a copy only if it is shared', async (t) => {
