@@ -1,4 +1,5 @@
 // Draws images with their predicted boxes, side by side in one file.
+import { fileURLToPath } from 'node:url';
 import sharp from 'sharp';
 import type { Sample } from './dataset.mjs';
 import type { Detection } from './predict.mjs';
@@ -7,6 +8,9 @@ const [COLUMNS, ROWS] = [4, 3];
 const [TILE_SIZE, GAP, FONT_SIZE] = [400, 6, 13];
 const LOWEST_SHOWN_SCORE = 0.4;
 const GOLDEN_ANGLE = 137.5;
+
+// GPU containers seldom have fonts, and captions would then be rows of empty squares.
+process.env.FONTCONFIG_FILE = fileURLToPath(new URL('fonts/fonts.conf', import.meta.url));
 
 /** XML has no way to hold control characters. */
 const asXmlText = (text: string) =>
@@ -27,10 +31,10 @@ export function overlayOf(
       const [x1, y1, x2, y2] = box.map((edge) => edge * scale);
       const colour = `hsl(${(label * GOLDEN_ANGLE) % 360}, 100%, 70%)`;
       return `<rect x="${x1}" y="${y1}" width="${x2 - x1}" height="${y2 - y1}" fill="none" stroke="${colour}" stroke-width="2"/>
-        <text x="${x1 + 3}" y="${y1 + FONT_SIZE}" fill="${colour}" stroke="black" stroke-width="3" paint-order="stroke"
+        <text x="${x1 + 3}" y="${y1 + FONT_SIZE}" fill="${colour}" stroke="black" stroke-width="2" paint-order="stroke"
         >${asXmlText(classes[label])} ${score.toFixed(2)}</text>`;
     });
-  return `<svg xmlns="http://www.w3.org/2000/svg" width="${width}" height="${height}" font-family="sans-serif"
+  return `<svg xmlns="http://www.w3.org/2000/svg" width="${width}" height="${height}" font-family="DejaVu Sans Mono"
     font-size="${FONT_SIZE}">${shapes.join('')}</svg>`;
 }
 

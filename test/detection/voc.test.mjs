@@ -1,3 +1,4 @@
+import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import test from 'ava';
 import sharp from 'sharp';
@@ -141,4 +142,15 @@ test('a class name stays text in the picture', async (t) => {
     ],
     'the edge of the box, and its inside',
   );
+});
+
+test('captions show letters, whatever fonts the machine has', async (t) => {
+  const { validation } = await read(t, {});
+  const path = join(temporaryFolder(t), 'picture.png');
+  const drawn = async (name) => {
+    await writePicture(path, validation, [[{ box: [16, 8, 24, 14], label: 0, score: 0.9 }]], [name]);
+    return readFileSync(path);
+  };
+  // Without a font, every letter is the same square.
+  t.false((await drawn('cat')).equals(await drawn('dog')));
 });
