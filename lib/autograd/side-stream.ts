@@ -1,5 +1,7 @@
-// Nothing in a backward pass waits for a parameter's gradient, so on a GPU an op may compute it on a second stream,
-// where it fills the gaps that the main chain of kernels leaves.
+// Nothing in a backward pass waits for a parameter's gradient, so in a CUDA graph an op may compute it on a second
+// stream, where it fills the gaps that the main chain of kernels leaves. In a called step the events would cost the host
+// more than that gains.
+import { Capture } from '../runtime/capture.js';
 import type { Place } from '../runtime/device.js';
 import { currentStream, Stream, type StreamEvent, withStream } from '../runtime/stream.js';
 import type { Storage } from '../tensor/storage.js';
@@ -39,7 +41,7 @@ export function joinSideStream(grad?: View): void {
 export function writeOnSideStream(grads: readonly View[], inputs: readonly View[], write: () => void): void {
   const { place } = grads[0].storage;
   // An optimizer that averages gradients as they are finished would have to wait for each at once.
-  if (place.name === 'cpu' || grads.some((grad) => gradientObservers.has(grad))) {
+  if (place.name === 'cpu' || !Capture.active || grads.some((grad) => gradientObservers.has(grad))) {
     write();
     return;
   }
