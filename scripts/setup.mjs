@@ -1,4 +1,6 @@
 // Brings a checkout up to date: dependencies, dist/, the programs that use it, and the addon. With --js-only, dist/ alone.
+// With --libraries, a machine with a GPU also gets the libraries that the examples need.
+import { spawnSync } from 'node:child_process';
 import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { parseArgs } from 'node:util';
@@ -27,7 +29,7 @@ function compileTypeScript(...projects) {
   run(process.execPath, [tsc, '--build', ...projects]);
 }
 
-const { values } = parseArgs({ options: { 'js-only': { type: 'boolean' } } });
+const { values } = parseArgs({ options: { 'js-only': { type: 'boolean' }, libraries: { type: 'boolean' } } });
 // A GPU host often gets a copy that was built elsewhere, without the compilers or a network to fetch them from.
 const builtElsewhere = existsSync(cli) && existsSync(join(root, 'node_modules')) && !existsSync(tsc);
 
@@ -43,4 +45,7 @@ if (builtElsewhere) {
   compileTypeScript('tsconfig.json', 'tsconfig.programs.json');
   // Either variable tells node-gyp-build to load some other addon than the one in build/.
   if (!process.env.PREBUILDS_ONLY && !process.env.WARPSTEP_PREBUILD) run(process.execPath, [cli, 'build']);
+  // If this fails the example still starts: it may run on the CPU, and an op names the library that it lacks.
+  if (values.libraries && process.env.WARPSTEP_DEVICE !== 'cpu')
+    spawnSync(process.execPath, [cli, 'setup', '--quiet', 'cuBLAS', 'cuDNN'], { stdio: ['ignore', 2, 2] });
 }
