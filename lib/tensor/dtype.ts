@@ -6,10 +6,14 @@ export const DTYPES = [
   'float16',
   'bfloat16',
   'float8_e5m2',
+  'float8_e4m3',
   'int64',
   'int32',
   'int16',
   'int8',
+  'uint64',
+  'uint32',
+  'uint16',
   'uint8',
   'bool',
   'complex64',
@@ -19,6 +23,7 @@ export type DType = (typeof DTYPES)[number];
 
 export const FLOATS: readonly DType[] = ['float64', 'float32', 'float16', 'bfloat16'];
 export const WIDE_FLOATS: readonly DType[] = ['float64', 'float32'];
+/** Those that ops compute with. The wider unsigned ones are for storage only. */
 export const INTEGERS: readonly DType[] = ['int64', 'int32', 'int16', 'int8', 'uint8'];
 export const NUMBERS: readonly DType[] = [...FLOATS, ...INTEGERS];
 
@@ -28,10 +33,14 @@ export const BYTES: Readonly<Record<DType, number>> = {
   float16: 2,
   bfloat16: 2,
   float8_e5m2: 1,
+  float8_e4m3: 1,
   int64: 8,
   int32: 4,
   int16: 2,
   int8: 1,
+  uint64: 8,
+  uint32: 4,
+  uint16: 2,
   uint8: 1,
   bool: 1,
   complex64: 8,

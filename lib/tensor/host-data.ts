@@ -5,9 +5,19 @@ import type { DType } from './dtype.js';
 import { MAX_RANK, type Shape, sizeOf } from './shape.js';
 
 /** What `read` gives: 16- and 8-bit floats widened to Float32Array, bool as Uint8Array, complex64 as re/im pairs. */
-export type HostArray = Float64Array | Float32Array | BigInt64Array | Int32Array | Int16Array | Int8Array | Uint8Array;
+export type HostArray =
+  | Float64Array
+  | Float32Array
+  | BigInt64Array
+  | Int32Array
+  | Int16Array
+  | Int8Array
+  | BigUint64Array
+  | Uint32Array
+  | Uint16Array
+  | Uint8Array;
 export type Nested = number | bigint | boolean | readonly Nested[];
-export type HostData = HostArray | Uint8ClampedArray | Uint16Array | Uint32Array | Nested;
+export type HostData = HostArray | Uint8ClampedArray | Nested;
 
 export interface HostValues {
   array: ArrayBufferView & ArrayLike<number | bigint>;
@@ -26,6 +36,7 @@ const ARRAY_DTYPES: Partial<Record<string, DType>> = {
   Int32Array: 'int32',
   Int16Array: 'int16',
   Int8Array: 'int8',
+  BigUint64Array: 'uint64',
   Uint8Array: 'uint8',
   Uint8ClampedArray: 'uint8',
 };
@@ -127,10 +138,10 @@ function expectRowsFit(op: string, rows: Flattened['rows'], dtype: DType): void 
   }
 }
 
-function toInt64(op: string, leaf: Leaf): bigint {
+function toBigInt(op: string, leaf: Leaf, dtype: 'int64' | 'uint64'): bigint {
   const whole = typeof leaf !== 'number' || Number.isInteger(leaf) ? BigInt(leaf) : undefined;
-  if (whole === undefined || BigInt.asIntN(64, whole) !== whole)
-    throw unexpected(op, 'each value of data with bigints', 'an integer that fits int64', leaf);
+  if (whole === undefined || (dtype === 'int64' ? BigInt.asIntN(64, whole) : BigInt.asUintN(64, whole)) !== whole)
+    throw unexpected(op, 'each value of data with bigints', `an integer that fits ${dtype}`, leaf);
   return whole;
 }
 
@@ -139,12 +150,10 @@ export function hostValues(op: string, data: unknown, target?: DType): HostValue
   if (types.isTypedArray(data)) return fromTypedArray(op, data);
   const { leaves, shape, rows } = flatten(op, data);
   if (leaves.some((leaf) => typeof leaf === 'bigint')) {
-    return {
-      array: BigInt64Array.from(leaves, (leaf) => toInt64(op, leaf)),
-      dtype: 'int64',
-      naturalDType: 'int64',
-      shape,
-    };
+    const dtype = target === 'uint64' || types.isBigUint64Array(rows[0]) ? 'uint64' : 'int64';
+    const integers = leaves.map((leaf) => toBigInt(op, leaf, dtype));
+    const array = dtype === 'int64' ? new BigInt64Array(integers) : new BigUint64Array(integers);
+    return { array, dtype, naturalDType: dtype, shape };
   }
   const allBooleans = leaves.length > 0 && leaves.every((leaf) => typeof leaf === 'boolean');
   const [firstRow] = rows;

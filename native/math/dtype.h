@@ -6,14 +6,15 @@
 
 namespace warpstep {
 
-WS_NAMED_ENUM(DType, Float64, Float32, Float16, BFloat16, Float8E5M2, Int64, Int32, Int16, Int8, UInt8, Bool, Complex64)
+WS_NAMED_ENUM(DType, Float64, Float32, Float16, BFloat16, Float8E5M2, Int64, Int32, Int16, Int8, UInt8, Bool, Complex64,
+              Float8E4M3, UInt16, UInt32, UInt64)
 constexpr int kDTypeCount = kMemberCount<DType>;
 
 // clang-format off
 #define WS_EACH_DTYPE(X)                                                                                      \
   X(Float64, double) X(Float32, float) X(Float16, Half) X(BFloat16, BFloat16) X(Float8E5M2, E5M2)             \
   X(Int64, int64_t) X(Int32, int32_t) X(Int16, int16_t) X(Int8, int8_t) X(UInt8, uint8_t) X(Bool, Bool)       \
-  X(Complex64, Complex64)
+  X(Complex64, Complex64) X(Float8E4M3, E4M3) X(UInt16, uint16_t) X(UInt32, uint32_t) X(UInt64, uint64_t)
 // clang-format on
 
 template <class T>
@@ -62,7 +63,7 @@ using NarrowFloats = TypeList<float, Half, BFloat16>;
 using WideFloats = TypeList<float, double>;
 using Integers = TypeList<int32_t, int64_t, uint8_t, int16_t, int8_t>;
 using Numbers = TypeList<float, Half, BFloat16, double, int32_t, int64_t, uint8_t, int16_t, int8_t>;
-using AnyType =
-    TypeList<float, Half, BFloat16, double, E5M2, int32_t, int64_t, uint8_t, int16_t, int8_t, Bool, Complex64>;
+using AnyType = TypeList<float, Half, BFloat16, double, E5M2, int32_t, int64_t, uint8_t, int16_t, int8_t, Bool,
+                         Complex64, E4M3, uint16_t, uint32_t, uint64_t>;
 
 }  // namespace warpstep

@@ -21,6 +21,10 @@ struct BFloat16 {
 struct E5M2 {
   uint8_t bits;
 };
+// The format that files call F8_E4M3: no infinities, and NaN only where all seven bits are set.
+struct E4M3 {
+  uint8_t bits;
+};
 // Not `bool`: a byte of a tensor may hold any value.
 struct Bool {
   uint8_t bits;
@@ -30,7 +34,8 @@ struct alignas(8) Complex64 {
 };
 
 template <class T>
-constexpr bool kIsNarrowFloat = std::is_same_v<T, Half> || std::is_same_v<T, BFloat16> || std::is_same_v<T, E5M2>;
+constexpr bool kIsNarrowFloat =
+    std::is_same_v<T, Half> || std::is_same_v<T, BFloat16> || std::is_same_v<T, E5M2> || std::is_same_v<T, E4M3>;
 
 // The type that arithmetic on a float type T runs in.
 template <class T>
@@ -49,6 +54,11 @@ WS_INLINE float widen(Half x) {
 }
 WS_INLINE float widen(BFloat16 x) { return bitCast<float>(uint32_t(x.bits) << 16); }
 WS_INLINE float widen(E5M2 x) { return widen(Half{uint16_t(x.bits << 8)}); }
+// Its bits, placed in a float16, are its value over 2^8, subnormals included.
+WS_INLINE float widen(E4M3 x) {
+  const int magnitude = x.bits & 0x7f;
+  return widen(Half{uint16_t((x.bits & 0x80) << 8 | (magnitude == 0x7f ? 0x7e00 : magnitude << 7))}) * 0x1p8f;
+}
 
 // Rounds |x| onto the grid of a format with float16's exponents: adding a power of two whose last place is the grid's
 // spacing makes the adder do it.
@@ -84,6 +94,13 @@ WS_INLINE BFloat16 toBFloat16(float x) {
 // The rounded value is exact in float16, so this rounds once. CUDA's own non-saturating conversion is emulated, slowly.
 WS_INLINE E5M2 toE5M2(float x) { return {uint8_t(toHalf(copysignf(roundMagnitude<2>(x), x)).bits >> 8)}; }
 
+// What rounds past the largest value, 448, becomes NaN.
+WS_INLINE E4M3 toE4M3(float x) {
+  const float scaled = roundMagnitude<3>(x * 0x1p-8f);
+  const int magnitude = scaled <= 448 * 0x1p-8f ? toHalf(scaled).bits >> 7 : 0x7f;
+  return {uint8_t(magnitude | (bitCast<uint32_t>(x) >> 24 & 0x80))};
+}
+
 // Rounding to odd keeps enough of a wide value that a second rounding to a narrow float gives what a direct one would.
 WS_INLINE float roundToOdd(double x) {
   const float nearest = float(x);
@@ -91,8 +108,12 @@ WS_INLINE float roundToOdd(double x) {
   return bitCast<float>((bitCast<uint32_t>(nearest) - (fabs(double(nearest)) > fabs(x))) | 1);
 }
 WS_INLINE float roundToOdd(int64_t x) {
+  if (x >= -(1 << 24) && x <= 1 << 24) return float(int32_t(x));
   const bool exactInDouble = x > -(int64_t(1) << 53) && x < int64_t(1) << 53;
   return roundToOdd(double(exactInDouble || !(x & 0x7ff) ? x : (x & ~int64_t(0x7ff)) | 0x800));
+}
+WS_INLINE float roundToOdd(uint64_t x) {
+  return x <= uint64_t(INT64_MAX) ? roundToOdd(int64_t(x)) : 2 * roundToOdd(int64_t(x >> 1 | (x & 1)));
 }
 
 template <class Float>
@@ -120,7 +141,7 @@ WS_INLINE To convert(From x) {
   } else if constexpr (std::is_same_v<To, Bool>) {
     return Bool{x != 0};
   } else if constexpr (kIsNarrowFloat<To>) {
-    if constexpr (std::is_same_v<From, double>)
+    if constexpr (std::is_same_v<From, double> || std::is_same_v<From, uint64_t>)
       return convert<To>(detail::roundToOdd(x));
     else if constexpr (std::is_integral_v<From> && sizeof(From) > 2)
       return convert<To>(detail::roundToOdd(int64_t(x)));
@@ -128,8 +149,12 @@ WS_INLINE To convert(From x) {
       return detail::toHalf(float(x));
     else if constexpr (std::is_same_v<To, BFloat16>)
       return detail::toBFloat16(float(x));
+    else if constexpr (std::is_same_v<To, E4M3>)
+      return detail::toE4M3(float(x));
     else
       return detail::toE5M2(float(x));
+  } else if constexpr (std::is_same_v<To, uint64_t> && std::is_floating_point_v<From>) {
+    return x >= From(0x1p64) ? UINT64_MAX : x >= From(0x1p63) ? uint64_t(x) : uint64_t(detail::saturate(x));
   } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
     return To(detail::saturate(x));
   } else {

@@ -43,7 +43,7 @@ const BAD_FILES = {
   ],
   'metadata that is not text': [withHeader({ __metadata__: { step: 3 } }), /__metadata__ is not a map of strings/],
   'an entry that is null': [withHeader({ b: null }), /tensor 'b' is described by null/],
-  'an unknown dtype': [withB({ dtype: 'F8_E4M3' }), /tensor 'b' has the unsupported dtype 'F8_E4M3'/],
+  'an unknown dtype': [withB({ dtype: 'F8_E8M0' }), /tensor 'b' has the unsupported dtype 'F8_E8M0'/],
   'a negative extent': [withB({ shape: [-2, -2] }), /tensor 'b' has the invalid shape \[-2, -2\]/],
   'a fractional extent': [withB({ shape: [0.5, 8] }), /invalid shape/],
   'a shape whose size overflows': [withB({ shape: [2 ** 32, 2 ** 32, 4] }), /invalid shape/],

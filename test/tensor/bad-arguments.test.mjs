@@ -15,7 +15,6 @@ deviceTest('making a tensor refuses bad arguments and allocates nothing', (t, de
     [() => ws.tensor(null, { device }), /got null/],
     [() => ws.tensor(cyclic, { device }), /at most 8 dims/],
     [() => ws.tensor([2n ** 63n], { device }), /fits int64, got 9223372036854775808n/],
-    [() => ws.tensor(new BigUint64Array(1), { device }), /typed array whose values fit a dtype/],
     [() => ws.tensor([1, 2, 3], { shape: [2, 2], device }), /shape to be of 3 elements.*, got \[2, 2\]/],
     [() => ws.tensor([1, 2, 3], { dtype: 'complex64', device }), /re\/im pairs, got \[3\]/],
     [() => ws.zeros([2], { dtype: 'float', device }), /^zeros: expected dtype to be one of 'float64'.*, got 'float'/],

@@ -85,7 +85,9 @@ void warpstep::Copy::runOnCuda(cuda::Stream& stream) const {
     if (movesBitsOnly() && bytes >= kDriverCopyBytes && isAligned(destination.data) && isAligned(source.data)) {
       return check(cudaMemcpyAsync(destination.data, source.data, bytes, cudaMemcpyDeviceToDevice, stream.handle()));
     }
-    if (dispatchCommon(*this, contiguous) || dispatchCast(OtherCasts{}, *this, contiguous)) return;
+    if (dispatchCommon(*this, contiguous) || dispatchCast(OtherCasts{}, *this, contiguous) ||
+        dispatchCast(InputCasts{}, *this, contiguous))
+      return;
   }
   for (int dim = 1; dim < layout.rank && writesRuns && !readsRuns; ++dim) {
     if (layout.strides[kFrom][dim] != 1) continue;

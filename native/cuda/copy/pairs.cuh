@@ -19,6 +19,10 @@ using CommonCasts = CastList<Cast<Half, float>, Cast<float, Half>, Cast<BFloat16
 using OtherCasts = CastList<Cast<E5M2, float>, Cast<E5M2, Half>, Cast<E5M2, BFloat16>, Cast<float, E5M2>,
                             Cast<Half, E5M2>, Cast<BFloat16, E5M2>, Cast<Half, BFloat16>, Cast<BFloat16, Half>,
                             Cast<float, double>, Cast<double, float>, Cast<int32_t, int64_t>, Cast<int64_t, int32_t>>;
+template <class... From>
+using CastsToFloats = CastList<Cast<float, From>..., Cast<Half, From>..., Cast<BFloat16, From>...>;
+// When contiguous: masks, counts and quantized weights.
+using InputCasts = CastsToFloats<Bool, int32_t, int64_t, E4M3>;
 
 // Calls fn(destination, source) with typed pointers and returns true, if the copy is one of the casts.
 template <class... To, class... From, class Fn>
@@ -38,7 +42,7 @@ bool dispatchCommon(const Copy& copy, Fn&& fn) {
   return true;
 }
 
-// Every value of a dtype fits one of three carriers exactly, so this rounds only once. Where a sign flips, one side is
+// Every value of a dtype fits one of four carriers exactly, so this rounds only once. Where a sign flips, one side is
 // float32 or complex64.
 WS_DEVICE void copyElement(Dense to, int64_t toIndex, Dense from, int64_t fromIndex, SignFlips flips) {
   if (from.dtype == DType::Complex64 || flips.any()) {
@@ -47,6 +51,8 @@ WS_DEVICE void copyElement(Dense to, int64_t toIndex, Dense from, int64_t fromIn
     AnyType::store(to.data, to.dtype, toIndex, convertFlipped<Complex64>(value, flips));
   } else if (from.dtype == DType::Int64) {
     AnyType::store(to.data, to.dtype, toIndex, from.as<int64_t>()[fromIndex]);
+  } else if (from.dtype == DType::UInt64) {
+    AnyType::store(to.data, to.dtype, toIndex, from.as<uint64_t>()[fromIndex]);
   } else {
     AnyType::store(to.data, to.dtype, toIndex, AnyType::load<double>(from.data, from.dtype, fromIndex));
   }

@@ -25,3 +25,7 @@ function copies(from: DType, to: DType): void {
 }
 
 for (const from of DTYPES) for (const to of DTYPES) copies(from, to);
+for (const stored of ['float8_e4m3', 'uint16', 'uint32', 'uint64'] as const) {
+  for (const float of ['float32', 'float16', 'bfloat16'] as const) copies(stored, float);
+  copies('float32', stored);
+}
