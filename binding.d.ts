@@ -6,6 +6,7 @@ import type { DeviceCalls } from './binding/devices.js';
 import type { GeneralCalls } from './binding/general.js';
 import type { GroupCalls } from './binding/groups.js';
 import type { ImageCalls } from './binding/images.js';
+import type { KernelCalls } from './binding/kernels.js';
 import type { LossCalls } from './binding/losses.js';
 import type { MatmulCalls } from './binding/matmul.js';
 import type { MemoryCalls } from './binding/memory.js';
@@ -43,6 +44,7 @@ export interface Binding
     DeviceCalls,
     GeneralCalls,
     GroupCalls,
+    KernelCalls,
     LossCalls,
     MemoryCalls,
     OptimizerCalls {

@@ -15,7 +15,6 @@ export interface DeviceCalls {
   /** These load their library, or throw. They return 0 in a build without CUDA. */
   blasVersion(): number;
   ncclVersion(path: string): number;
-  nvrtcVersion(): number;
   /** The folder that `warpstep setup` installs into; empty for a user with no home. */
   libraryCache(): string;
 

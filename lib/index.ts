@@ -36,6 +36,7 @@ export * from './ops/losses/index.js';
 export * from './ops/boxes/index.js';
 export * from './ops/images/index.js';
 export * from './ops/random/index.js';
+export * from './ops/kernel/index.js';
 export { matmul } from './ops/matmul.js';
 export { checkFinite, type CheckFiniteOptions, copyMany } from './ops/lists.js';
 

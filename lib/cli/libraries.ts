@@ -48,7 +48,8 @@ export const LIBRARIES: readonly NvidiaLibrary[] = [
   },
   {
     name: 'NVRTC',
-    neededBy: 'cuDNN',
+    neededBy: 'kernel() and some of cuDNN',
+    variable: 'WARPSTEP_NVRTC',
     version: () => formatCudaVersion(native.nvrtcVersion()),
     conda: 'cuda-nvrtc',
     pip: { 12: 'nvidia-cuda-nvrtc-cu12', 13: 'nvidia-cuda-nvrtc==13.*' },

@@ -1,6 +1,6 @@
 // What the machine offers.
 #include "binding/call.h"
-#include "cuda/libraries/nvrtc.h"
+#include "cuda/libraries/search.h"
 
 namespace warpstep::binding {
 
@@ -28,13 +28,6 @@ WS_EXPORT(cudaInfo) {
   }
 #endif
   call.returns(info);
-}
-
-WS_EXPORT(nvrtcVersion) {
-  call.returnsNumber(0);
-#ifdef WARPSTEP_WITH_CUDA
-  call.returnsNumber(cuda::nvrtcVersion());
-#endif
 }
 
 WS_EXPORT(libraryCache) { call.returns(Napi::String::New(call.env(), libraries::cacheFolder())); }

@@ -19,7 +19,7 @@ class User {
     const bin = join(this.home, 'bin');
     mkdirSync(bin, { recursive: true });
     symlinkSync(fileURLToPath(new URL('../fixtures/cli/micromamba.sh', import.meta.url)), join(bin, 'micromamba'));
-    const unchosen = { WARPSTEP_CUBLAS: '', WARPSTEP_CUDNN: '', WARPSTEP_NCCL: '' };
+    const unchosen = { WARPSTEP_CUBLAS: '', WARPSTEP_CUDNN: '', WARPSTEP_NVRTC: '', WARPSTEP_NCCL: '' };
     this.options = pretending(
       { cuda: { driverVersion: 13000 }, ...machine },
       { XDG_CACHE_HOME: this.home, PATH: bin, FILES, ...unchosen, ...env },

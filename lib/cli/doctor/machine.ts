@@ -41,7 +41,7 @@ function library({ name, neededBy, version }: NvidiaLibrary): Finding {
   try {
     return { name, status: 'ok', detail: version() };
   } catch (error) {
-    return { name, status: 'absent', detail: `not loaded; only ${neededBy} needs it`, remedy: messageOf(error) };
+    return { name, status: 'absent', detail: `not loaded; it is only for ${neededBy}`, remedy: messageOf(error) };
   }
 }
 
