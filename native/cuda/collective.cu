@@ -65,16 +65,19 @@ __global__ void compareGraphNumbers(const int64_t* pair, volatile group::Signals
   if (pair[0] != -pair[1] && !signals->aborted) signals->graphsDiffer = 1;
 }
 
+// Of a Reducible dtype.
 int ncclTypeOf(DType dtype) {
-  constexpr DType kByCode[] = {DType::Int8,        DType::UInt8,   DType::Int32,   DType(kDTypeCount), DType::Int64,
-                               DType(kDTypeCount), DType::Float16, DType::Float32, DType::Float64,     DType::BFloat16};
-  return int(std::find(std::begin(kByCode), std::end(kByCode), dtype) - kByCode);
+  static const auto& types = *new std::map<DType, int>{
+      {DType::Int8, Nccl::kInt8},       {DType::UInt8, Nccl::kUInt8},      {DType::Int32, Nccl::kInt32},
+      {DType::Int64, Nccl::kInt64},     {DType::Float16, Nccl::kFloat16},  {DType::Float32, Nccl::kFloat32},
+      {DType::Float64, Nccl::kFloat64}, {DType::BFloat16, Nccl::kBFloat16}};
+  return types.at(dtype);
 }
 
 int ncclOpOf(Reduction reduction) {
-  constexpr Reduction kByCode[] = {Reduction::Sum, Reduction(kMemberCount<Reduction>), Reduction::Max, Reduction::Min,
-                                   Reduction::Mean};
-  return int(std::find(std::begin(kByCode), std::end(kByCode), reduction) - kByCode);
+  if (reduction == Reduction::Sum) return Nccl::kSum;
+  if (reduction == Reduction::Mean) return Nccl::kAverage;
+  return reduction == Reduction::Min ? Nccl::kMin : Nccl::kMax;
 }
 
 const char* nameOf(CollectiveKind kind) {

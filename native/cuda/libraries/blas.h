@@ -10,7 +10,7 @@
 namespace warpstep::cuda {
 
 struct Blas {
-  static constexpr int kCompute32F = 68, kCompute64F = 70;
+  static constexpr int kCompute32F = 68, kCompute64F = 70, kAllocationFailed = 3;
   enum OperationAttribute { kTransposeA = 3, kTransposeB = 4, kEpilogue = 7, kBiasPointer = 8 };
   enum LayoutAttribute { kBatchCount = 5, kBatchStride = 6 };
   enum Preference {
@@ -53,7 +53,6 @@ struct Blas {
   }
 
   void check(int status) const {
-    constexpr int kAllocationFailed = 3;
     if (status == 0) return;
     throw Error(status == kAllocationFailed ? "ERR_OUT_OF_MEMORY" : "ERR_CUDA",
                 std::string("matmul: ") + statusName(status));

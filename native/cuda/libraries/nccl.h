@@ -11,6 +11,8 @@ namespace warpstep::cuda {
 
 struct Nccl {
   static constexpr int kSuccess = 0, kCudaError = 1, kRemoteError = 6, kInProgress = 7;
+  enum Type { kInt8 = 0, kUInt8 = 1, kInt32 = 2, kInt64 = 4, kFloat16 = 6, kFloat32 = 7, kFloat64 = 8, kBFloat16 = 9 };
+  enum Op { kSum = 0, kMax = 2, kMin = 3, kAverage = 4 };
 
   struct UniqueId {
     char bytes[128];
