@@ -178,8 +178,10 @@ export class Tape implements Recorder {
     for (const parameter of this.#parameters) if (!written.has(parameter)) finish(parameter);
     for (const { node, completes } of plan) {
       const { step } = node;
-      if (step && !step.upstream.isEmpty) {
+      if (step) {
         node.expectUnchanged();
+        // An op on an empty batch may hand over nothing, but the ops before it may have collectives to join.
+        if (step.upstream.isEmpty) step.upstream.addSeed(0);
         scope(() => {
           step.backward(step.upstream);
         });

@@ -54,6 +54,25 @@ rankTests(
       t.deepEqual([resumed, otherResumed], [masks, otherMasks]);
     },
 
+    async 'a rank with an empty batch joins the batch norms before a convolution going backward'(t, world) {
+      await world.join();
+      const [empty, whole] = await world.run(async ({ ws, rank, device }) => {
+        const nn = await import('warpstep/nn');
+        const placed = { dtype: 'float64', device };
+        const x = ws.randn([3 * rank, 2, 4, 4], { ...placed, seed: 1 });
+        return [{}, { group: null }].map((grouped) => {
+          const conv = (seed) => new nn.Conv2d(2, 2, 2, { ...placed, seed });
+          const model = new nn.Sequential(conv(1), new nn.BatchNorm(2, { ...placed, ...grouped }), conv(2));
+          ws.gradients(model.parameters(), () => ws.sum(ws.tanh(model.forward(x))));
+          return model.parameters().flatMap(({ grad }) => Array.from(grad.readSync()));
+        });
+      });
+      t.true(empty[0].every((value) => value === 0));
+      const [together, alone] = whole;
+      t.true(alone.some((value) => Math.abs(value) > 0.1));
+      t.true(together.every((value, index) => Math.abs(value - alone[index]) < 1e-9));
+    },
+
     'a weight that one rank loads alone fails the next step': loadingAlone('0.bias', true),
     'so do running statistics': loadingAlone('1.running_mean', false),
   },
