@@ -10,6 +10,7 @@ import { restride, type View } from '../tensor/view.js';
 import { type Gradient, OP as BACKWARD } from './gradient.js';
 import { Node, type Tracked } from './node.js';
 import { detach } from './parameter.js';
+import { joinSideStream } from './side-stream.js';
 import { Tape } from './tape.js';
 
 const OP = 'differentiable';
@@ -42,6 +43,8 @@ function runBackward(backward: ForwardPass['backward'], gradOutput: Tensor, inpu
   const upstream = Tensor.viewOf(OP, 'gradOutput', gradOutput).storage;
   const { version } = upstream;
   const made: Resource[] = [];
+  // `backward` may write what a later op has saved, such as this op's output.
+  joinSideStream();
   try {
     const given: unknown = collecting(made, () => callSynchronous(BACKWARD, () => backward(gradOutput)));
     // Other gradients may share its memory.

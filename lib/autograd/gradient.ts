@@ -148,7 +148,11 @@ export class ParameterGradient extends Gradient {
   }
 }
 
-const isOverwritable = (term: View) => term.storage.hasOneHolder && isLaidOut(term, denseStrides(term));
+function isOverwritable(term: View): boolean {
+  // Adding in place rounds once, so a hold that only a captured step has must not decide this.
+  joinSideStream(term);
+  return term.storage.hasOneHolder && isLaidOut(term, denseStrides(term));
+}
 
 /**
  * The gradient of an op's result, until that op's backward pass takes it. It keeps up to two terms apart, since a

@@ -31,10 +31,11 @@ function joinOldest(count: number): void {
   }
 }
 
-/** Makes the main stream wait for the writes to `grad`, or for all. */
-export function joinSideStream(grad?: View): void {
+/** Makes the main stream wait for the jobs that write `view` or read its storage, or for all. */
+export function joinSideStream(view?: View): void {
   if (jobs.length === 0 || onSideStream) return;
-  joinOldest(grad ? jobs.findLastIndex(({ grads }) => grads.includes(grad)) + 1 : jobs.length);
+  const uses = ({ grads, held }: Job) => !view || grads.includes(view) || held.includes(view.storage);
+  joinOldest(jobs.findLastIndex(uses) + 1);
 }
 
 /** Runs `write`, which reads `inputs` and writes nothing but the parameters' `grads`. */

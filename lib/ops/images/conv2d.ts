@@ -96,7 +96,9 @@ function backward(call: Launch, recorded: Recorded, upstream: PendingGradient): 
       });
     });
   };
-  if (own.length > 0 && grads.length === own.length) writeOnSideStream(grads, [recorded.x, dy, total], writeOwn);
+  // x is saved only for the weight's gradient.
+  const inputs = gradients.weight ? [recorded.x, dy, total] : [total];
+  if (own.length > 0 && grads.length === own.length) writeOnSideStream(grads, inputs, writeOwn);
   else writeOwn();
 
   if (!gradients.x) return;
