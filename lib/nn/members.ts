@@ -51,13 +51,19 @@ export function fieldsOf(module: Module): [string, Member][] {
   return found;
 }
 
-/** Every member at any depth, under each key that leads to it. A field that points back to an ancestor is skipped. */
+const isLayer = (member: Member) => member instanceof Module || member instanceof SyncBatchNorm;
+
+/**
+ * Every member at any depth, under each key that leads to it. As in PyTorch, a module's own tensors come before its
+ * layers. A field that points back to an ancestor is skipped.
+ */
 export function descendantsOf(root: Module): [string, Member][] {
   const found: [string, Member][] = [];
   const ancestors: Member[] = [];
   const visit = (prefix: string, module: Module) => {
     ancestors.push(module);
-    for (const [name, member] of fieldsOf(module)) {
+    const fields = fieldsOf(module).sort(([, a], [, b]) => Number(isLayer(a)) - Number(isLayer(b)));
+    for (const [name, member] of fields) {
       if (ancestors.includes(member)) continue;
       const key = joinKeys(prefix, name);
       found.push([key, member]);

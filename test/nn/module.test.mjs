@@ -65,6 +65,14 @@ cpuTest("keys are PyTorch's, and a tied parameter is listed once", (t, device) =
   ]);
 });
 
+cpuTest("a module's own parameters come before its layers', as in PyTorch", (t, device) => {
+  class Scaled extends nn.Module {
+    linear = new nn.Linear(1, 1, { device });
+    scale = ws.parameter(ws.zeros([1], { device }));
+  }
+  t.deepEqual([...new Scaled().namedParameters().keys()], ['scale', 'linear.weight', 'linear.bias']);
+});
+
 cpuTest('a module may be shared, and may hold its parent', (t, device) => {
   class Twice extends nn.Module {
     first = new nn.Linear(1, 1, { device, bias: false });
