@@ -1,13 +1,10 @@
 import type { StreamId } from '../../binding.js';
-import { Capture } from '../runtime/capture.js';
 import type { Place } from '../runtime/device.js';
-import { invalid } from '../runtime/errors.js';
 import { currentStream, type StreamEvent, streamFor } from '../runtime/stream.js';
 import { OP } from './gradient.js';
 
 /** The backward pass runs on the streams that were current when `gradients` began. This makes it wait for any others. */
 export class ForwardStreams {
-  readonly #capture = Capture.active;
   readonly #homes = new Map<Place, StreamId>();
   /** The end of the last op on each other stream. The stream itself may be disposed before the backward pass. */
   readonly #ends = new Map<StreamId, { place: Place; event: StreamEvent }>();
@@ -18,12 +15,6 @@ export class ForwardStreams {
 
   /** Call it once the op has been queued. */
   noteOp(op: string, place: Place): void {
-    if (Capture.active !== this.#capture) {
-      throw invalid(
-        op,
-        'not allowed in a Graph.capture inside gradients, since it would not have run; capture the whole gradients call',
-      );
-    }
     const stream = streamFor(op, place);
     if (stream === this.#homes.get(place)) return;
     this.#ends.get(stream)?.event.dispose();

@@ -53,6 +53,7 @@ export class Graph<T> implements Disposable {
   /** Queues the recorded work on the current stream. */
   replay(): void {
     refuseInCapture('replay', 'graphs do not nest');
+    refuseInGradients('replay', 'no gradient would flow through it; replay before, to use its result as a constant');
     if (this.#graph.released) throw disposed('replay', 'the graph');
     const { place, replays, stamps, beforeReplay } = this.#capture;
     for (const check of beforeReplay) check();

@@ -85,6 +85,13 @@ for (const [title, [backward, message]] of Object.entries(IN_BACKWARD)) {
   });
 }
 
+deviceTest('a replay inside, whose result would pass for a constant', (t, device) => {
+  const graph = ws.Graph.capture(() => ws.full([], 1, { device }), device);
+  const fn = () => [graph.replay(), graph.result][1];
+  assertRecovers(t, device, fn, (attempt) => assertInvalid(t, attempt, /^replay: not allowed inside gradients/));
+  graph.dispose();
+});
+
 deviceTest("the user's own exception comes through, from fn, forward or backward", (t, device) => {
   const error = new Error('mine');
   const fail = (x) => {
