@@ -26,6 +26,11 @@ export default defineConfig(
       '@typescript-eslint/restrict-template-expressions': ['error', { allowNumber: true }],
     },
   },
+  {
+    files: ['test/**/*.mjs'],
+    ignores: ['test/helpers/test.mjs', 'test/package/**'],
+    rules: { 'no-restricted-imports': ['error', { name: 'ava', message: 'Import test/helpers/test.mjs instead.' }] },
+  },
   // These are type-checked against the packed package, by test/package.
   { files: ['test/**/*.{ts,mts,cts}'], extends: [tseslint.configs.strict] },
 );

@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 missing=()
-for package in g++ cmake ninja-build git clang-format-19 shellcheck iproute2 procps; do
+for package in g++ ccache cmake ninja-build git clang-format-19 shellcheck iproute2 procps; do
   [[ $(dpkg-query --show --showformat '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
 done
 if ((${#missing[@]})); then

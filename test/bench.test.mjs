@@ -5,7 +5,6 @@ import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { promisify } from 'node:util';
-import test from 'ava';
 import * as ws from 'warpstep';
 import { gpt2Small, resNet50 } from '../bench/models.mjs';
 import { assess } from '../bench/results.mjs';
@@ -16,6 +15,7 @@ import { GROWTH_CASES, NEIGHBOURS } from '../bench/sweep/neighbours.mjs';
 import { judge } from '../bench/sweep/results.mjs';
 import { prepareCall } from '../bench/workloads/call.mjs';
 import { deviceTest } from './helpers/devices.mjs';
+import test from './helpers/test.mjs';
 
 const directory = mkdtempSync(join(tmpdir(), 'warpstep-bench-'));
 test.after.always(() => rmSync(directory, { recursive: true }));

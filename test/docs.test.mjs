@@ -2,9 +2,9 @@
 import { execFile } from 'node:child_process';
 import { existsSync, readdirSync, readFileSync } from 'node:fs';
 import { promisify } from 'node:util';
-import test from 'ava';
 import { deviceTest } from './helpers/devices.mjs';
 import { temporaryFolder } from './helpers/files.mjs';
+import test from './helpers/test.mjs';
 
 const ROOT = new URL('../', import.meta.url);
 const PAGES = [

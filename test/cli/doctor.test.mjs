@@ -1,8 +1,8 @@
 import { existsSync } from 'node:fs';
-import test from 'ava';
 import { deviceName } from 'warpstep';
 import { deviceTest, gpuTest } from '../helpers/devices.mjs';
 import { pretending, warpstep, WITHOUT_ADDON } from './command.mjs';
+import test from '../helpers/test.mjs';
 
 async function doctor(options) {
   const { code, stdout } = await warpstep(['doctor', '--json'], options);

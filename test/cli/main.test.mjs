@@ -1,6 +1,6 @@
 import { readFileSync } from 'node:fs';
-import test from 'ava';
 import { warpstep, WITHOUT_ADDON } from './command.mjs';
+import test from '../helpers/test.mjs';
 
 test('--version prints the version', async (t) => {
   const { version } = JSON.parse(readFileSync(new URL('../../package.json', import.meta.url), 'utf8'));

@@ -1,9 +1,9 @@
 // How `warpstep run` passes signals on, and how it ends its ranks and their children.
 import { setTimeout as sleep } from 'node:timers/promises';
-import test from 'ava';
 import { temporaryFolder } from '../helpers/files.mjs';
 import { isRunning, launch, until } from '../helpers/ranks-launcher.mjs';
 import { fixturePath } from '../helpers/ranks-process.mjs';
+import test from '../helpers/test.mjs';
 
 /** Starts a rank for each role of the puppet, and waits until all listen for signals. */
 async function stage(t, roles, options = [], env = {}) {

@@ -1,9 +1,9 @@
 // What `warpstep run` gives its ranks, and what it does with their output.
 import { createHash } from 'node:crypto';
 import { readFileSync } from 'node:fs';
-import test from 'ava';
 import { launch } from '../helpers/ranks-launcher.mjs';
 import { fixturePath } from '../helpers/ranks-process.mjs';
+import test from '../helpers/test.mjs';
 
 // It prints its environment, and opens no connection.
 const ENVIRONMENT = fixturePath('environment.mjs');

@@ -3,11 +3,11 @@ import { execFileSync, spawnSync } from 'node:child_process';
 import { existsSync, mkdirSync, readdirSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
-import test from 'ava';
 import { temporaryFolder } from '../helpers/files.mjs';
 import { buildProbe, fakeLibrary, hasCompiler } from '../helpers/libraries.mjs';
 import { LAUNCHER, Program } from '../helpers/ranks-launcher.mjs';
 import { pretending, warpstep } from './command.mjs';
+import test from '../helpers/test.mjs';
 
 const FILES = 'libcublasLt.so.13 libcudnn.so.9 libnvrtc.so.13 libnccl.so.2';
 

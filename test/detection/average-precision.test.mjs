@@ -1,5 +1,5 @@
-import test from 'ava';
 import { averagePrecisions, meanOf } from '../../examples/detection/average-precision.mjs';
+import test from '../helpers/test.mjs';
 
 const boxAt = (x, width = 10) => [x, 0, x + width, 10];
 const object = (x, more) => ({ box: boxAt(x), label: 0, ...more });

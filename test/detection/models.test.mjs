@@ -1,4 +1,3 @@
-import test from 'ava';
 import * as ws from 'warpstep';
 import { anchorsFor } from '../../examples/detection/anchors.mjs';
 import { Batch } from '../../examples/detection/batch.mjs';
@@ -8,6 +7,7 @@ import { RetinaNet } from '../../examples/detection/retinanet.mjs';
 import { assertClose } from '../helpers/assertions.mjs';
 import { cpuTest, deviceTest } from '../helpers/devices.mjs';
 import { encode } from '../reference/boxes.mjs';
+import test from '../helpers/test.mjs';
 
 const NARROW = { width: 2, channels: 8, classes: 3 };
 

@@ -1,11 +1,11 @@
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
-import test from 'ava';
 import sharp from 'sharp';
 import { overlayOf, writePicture } from '../../examples/detection/picture.mjs';
 import { readVoc } from '../../examples/detection/voc.mjs';
 import { annotation, image, vocFolder } from '../fixtures/detection/voc.mjs';
 import { temporaryFolder } from '../helpers/files.mjs';
+import test from '../helpers/test.mjs';
 
 const [SIZE, BOX, WHITE] = [
   [32, 16],

@@ -1,12 +1,12 @@
 // Groups that are described by the environment: no launcher at all, ours, torchrun, srun and mpirun.
 import { existsSync } from 'node:fs';
 import { delimiter, join } from 'node:path';
-import test from 'ava';
 import { fixtureResult } from '../helpers/child.mjs';
 import { cpuTest, deviceTest } from '../helpers/devices.mjs';
 import { launch, launchOn, Program } from '../helpers/ranks-launcher.mjs';
 import { PATIENCE_MS } from '../helpers/patience.mjs';
 import { fixturePath, freePort, holdPort } from '../helpers/ranks-process.mjs';
+import test from '../helpers/test.mjs';
 
 const REPORT = fixturePath('report.mjs');
 const ON_CPU = { WARPSTEP_DEVICE: 'cpu', WARPSTEP_TIMEOUT_MS: String(PATIENCE_MS / 2) };

@@ -1,10 +1,10 @@
 // Two network namespaces, joined by a virtual cable, stand in for two machines. Making them takes root.
 import { execFileSync, spawnSync } from 'node:child_process';
 import { randomUUID } from 'node:crypto';
-import test from 'ava';
 import { LAUNCHER, Program } from '../helpers/ranks-launcher.mjs';
 import { PATIENCE_MS } from '../helpers/patience.mjs';
 import { fixturePath } from '../helpers/ranks-process.mjs';
+import test from '../helpers/test.mjs';
 
 const NAMES = [0, 1].map((node) => `warpstep-${process.pid}-${node}`);
 // Reserved for documentation, and reachable only inside the namespaces.

@@ -9,13 +9,13 @@
 // A case is { shapes, fn, positive, coarse }. `fn` gets a float64 parameter of each shape and then `{ device }`, and may
 // return any shape. Values are normal, or in [0.5, 2] with `positive`, or exact in every float dtype with `coarse`.
 import { readdirSync } from 'node:fs';
-import test from 'ava';
 import * as ws from 'warpstep';
 import * as nn from 'warpstep/nn';
 import { assertInvalid, assertSame } from '../helpers/assertions.mjs';
 import { deviceTest } from '../helpers/devices.mjs';
 import { exportsOf, methodsOf } from '../helpers/exports.mjs';
 import { assertDifferentiable, Problem, valuesOf } from './problem.mjs';
+import test from '../helpers/test.mjs';
 
 const folder = new URL('cases/', import.meta.url);
 const tables = await Promise.all(readdirSync(folder).map((name) => import(new URL(name, folder))));

@@ -1,6 +1,6 @@
 // Runs a test on the CPU and on a GPU. Without a GPU its half shows as skipped, or fails if WARPSTEP_REQUIRE_GPU=1.
-import test from 'ava';
 import { devices } from 'warpstep';
+import test from './test.mjs';
 
 export const gpu = devices().find((device) => device !== 'cpu');
 

@@ -3,7 +3,7 @@ import { execFileSync, spawnSync } from 'node:child_process';
 import { mkdirSync } from 'node:fs';
 import { basename, dirname, join } from 'node:path';
 import { fileURLToPath } from 'node:url';
-import test from 'ava';
+import test from './test.mjs';
 
 const pathOf = (relative) => fileURLToPath(new URL(relative, import.meta.url));
 // A sanitizer's runtime, preloaded for Node, is not meant for the compiler.

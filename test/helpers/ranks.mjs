@@ -3,10 +3,10 @@ import { randomUUID } from 'node:crypto';
 import { mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
-import test from 'ava';
 import { cpuTest, gpuTest } from './devices.mjs';
 import { PATIENCE_MS } from './patience.mjs';
 import { freePort, RankProcess } from './ranks-process.mjs';
+import test from './test.mjs';
 
 export const ALL_SIZES = { cpu: [2, 3, 4], gpu: [2, 3] };
 

@@ -1,10 +1,10 @@
 import { statSync } from 'node:fs';
-import test from 'ava';
 import * as ws from 'warpstep';
 import { cpuTest, largeGpuTest } from '../helpers/devices.mjs';
 import { checkpointPath } from '../helpers/files.mjs';
 import { peakBytesOf } from '../helpers/kernels.mjs';
 import { periodic } from '../helpers/periodic.mjs';
+import test from '../helpers/test.mjs';
 
 const TITLE = 'a tensor over 4 GiB is saved and loaded through bounded memory';
 const BLOCK = Array.from({ length: 100_003 }, (_, i) => i);

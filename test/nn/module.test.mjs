@@ -1,6 +1,5 @@
 import { createRequire } from 'node:module';
 import { inspect } from 'node:util';
-import test from 'ava';
 import * as ws from 'warpstep';
 import * as nn from 'warpstep/nn';
 import { assertInvalid, assertThrows } from '../helpers/assertions.mjs';
@@ -8,6 +7,7 @@ import { cpuTest, deviceTest } from '../helpers/devices.mjs';
 import { checkpointPath } from '../helpers/files.mjs';
 import { assertSameBits, bitsOf } from '../helpers/kernels.mjs';
 import { bytesLeftBy } from '../helpers/work.mjs';
+import test from '../helpers/test.mjs';
 
 class Model extends nn.Module {
   width = 3;

@@ -1,4 +1,3 @@
-import test from 'ava';
 import * as ws from 'warpstep';
 import { assertClose, assertInvalid, assertSame, assertThrows } from '../helpers/assertions.mjs';
 import { deviceTest, gpuTest } from '../helpers/devices.mjs';
@@ -7,6 +6,7 @@ import { Random } from '../helpers/random.mjs';
 import { makeTensor } from '../helpers/tensors.mjs';
 import { castValues, epsilon, FLOAT_DTYPES } from '../reference/cast.mjs';
 import { dropoutFactors, normals, philox, seededNormals, uniforms } from '../reference/random.mjs';
+import test from '../helpers/test.mjs';
 
 /** Less than a group, a ragged tail, and whole packs in more than one block. */
 const SIZES = [1, 13, 8200];

@@ -1,10 +1,10 @@
 // warpstep's own tensors and streams play the other library.
-import test from 'ava';
 import * as ws from 'warpstep';
 import { assertInvalid, assertSame } from '../helpers/assertions.mjs';
 import { deviceTest, gpuTest } from '../helpers/devices.mjs';
 import { readValues } from '../helpers/tensors.mjs';
 import { BUSY_ROUNDS, bytesLeftBy, collectGarbage, keepBusy } from '../helpers/work.mjs';
+import test from '../helpers/test.mjs';
 
 const alias = (owner, options) =>
   ws.fromPointer(owner.pointer, { dtype: owner.dtype, shape: owner.shape, owner, ...options });

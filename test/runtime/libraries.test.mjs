@@ -2,9 +2,9 @@
 import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { dirname, join, normalize } from 'node:path';
-import test from 'ava';
 import { temporaryFolder } from '../helpers/files.mjs';
 import { buildProbe, compilerTest, fakeLibrary, hasCompiler } from '../helpers/libraries.mjs';
+import test from '../helpers/test.mjs';
 
 const NAME = 'libfake.so.9';
 const WHEELS = 'lib/python3.12/site-packages/nvidia';

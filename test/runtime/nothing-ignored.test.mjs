@@ -1,9 +1,9 @@
 // Walks the declarations of both entry points: no call ignores an argument, and no assignment is ignored.
-import test from 'ava';
 import * as ws from 'warpstep';
 import * as nn from 'warpstep/nn';
 import { declaredIn } from '../helpers/declarations.mjs';
 import { exportsOf } from '../helpers/exports.mjs';
+import test from '../helpers/test.mjs';
 
 const device = 'cpu';
 const group = await ws.initProcessGroup({ rank: 0, worldSize: 1, device });

@@ -1,9 +1,9 @@
 // Each message names the op, the argument, what was expected and what came.
-import test from 'ava';
 import * as ws from 'warpstep';
 import { assertInvalid, assertRejects, assertThrows } from '../helpers/assertions.mjs';
 import { deviceTest } from '../helpers/devices.mjs';
 import { bytesLeftBy } from '../helpers/work.mjs';
+import test from '../helpers/test.mjs';
 
 deviceTest('making a tensor refuses bad arguments and allocates nothing', (t, device) => {
   const cyclic = [];

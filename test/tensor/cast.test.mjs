@@ -1,4 +1,3 @@
-import test from 'ava';
 import * as ws from 'warpstep';
 import { assertSame } from '../helpers/assertions.mjs';
 import { assertSameBytes } from '../helpers/copies.mjs';
@@ -17,6 +16,7 @@ import {
   smallestSubnormal,
   spacingAt,
 } from '../reference/cast.mjs';
+import test from '../helpers/test.mjs';
 
 const FLOATS = Object.keys(FLOAT_FORMATS);
 const NARROW_FLOATS = ['float16', 'bfloat16', 'float8_e5m2'];

@@ -1,4 +1,3 @@
-import test from 'ava';
 import * as ws from 'warpstep';
 import { assertClose, assertInvalid, assertSame } from '../helpers/assertions.mjs';
 import { assertSameBytes } from '../helpers/copies.mjs';
@@ -7,6 +6,7 @@ import { Random } from '../helpers/random.mjs';
 import { GAP_VALUE, planLayout, readValues } from '../helpers/tensors.mjs';
 import { bytesPerElement, castValue, DTYPES, encodeValues, epsilon, FLOAT_DTYPES } from '../reference/cast.mjs';
 import { positionsOf } from '../reference/layout.mjs';
+import test from '../helpers/test.mjs';
 
 const describe = ({ shape, strides, size, dtype, device }) => ({ shape, strides, size, dtype, device });
 

@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Compiles the CUDA back end with CUDA 12.0, the oldest that a source build may use. It stops at PTX, for sm_90, since
+# the usual build already covers sm_75's branches.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+toolkit=.cache/cuda-12.0
+[[ -x $toolkit/bin/nvcc ]] || micromamba create --yes --quiet --prefix "$PWD/$toolkit" --override-channels \
+  --channel conda-forge cuda-nvcc=12.0 gxx_linux-64=12
+
+mkdir -p $toolkit/objects
+# shellcheck disable=SC2016
+find native/cuda -name '*.cu' -o -name '*.cpp' | xargs -P "$(nproc)" -n 1 sh -c \
+  '$CMAKE_CUDA_COMPILER_LAUNCHER "$0/bin/nvcc" -ccbin "$0/bin/x86_64-conda-linux-gnu-g++" -std=c++17 -arch=compute_90 \
+    --expt-relaxed-constexpr -DWARPSTEP_WITH_CUDA -Inative -c "$1" -o "$0/objects/$(echo "$1" | tr / _).o"' $toolkit
