@@ -11,6 +11,7 @@ import { sizeOf } from '../reference/layout.mjs';
 const CASES = [
   { shape: [2, 16, 11, 14], size: 3, stride: 2, padding: 1 },
   { shape: [3, 5, 7, 9], size: 2 },
+  { shape: [2, 8, 6, 5], size: 2 },
   { shape: [1, 8, 9, 8], size: [3, 2], stride: [1, 3], padding: [0, 1] },
   { shape: [2, 8, 18, 19], size: 17, stride: 1 },
   { shape: [2, 8, 5, 5], size: 1, stride: 2 },

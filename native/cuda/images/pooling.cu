@@ -7,11 +7,15 @@
 namespace warpstep::cuda {
 namespace {
 
-// ResNet's window, 3 × 3 with a stride of 2 and a padding of 1, has its loops unrolled.
-constexpr int kSide = 3, kStride = 2;
+// The usual windows have their loops unrolled: with a stride of 2, VGG's of side 2, and ResNet's of side 3 and
+// padding 1. A Side of 0 stands for any other.
+constexpr int kStride = 2;
 
-bool isUnrolled(const SlidingWindow& window) {
-  return window.size == kSide && window.stride == kStride && window.padding == 1;
+bool hasSide(const MaxPool& op, int side) {
+  const auto matches = [&](const SlidingWindow& window) {
+    return window.size == side && window.stride == kStride && window.padding == side - kStride;
+  };
+  return matches(op.rows) && matches(op.columns) && int64_t(op.rows.input) * op.columns.input * op.inner <= INT32_MAX;
 }
 
 // Of the image that the threads map to.
@@ -20,7 +24,7 @@ struct Pixels {
   int32_t count;
 };
 
-template <class T, class Winner, int N, bool Unrolled>
+template <class T, class Winner, int N, int Side>
 WS_DEVICE void pool(const MaxPool& op, int64_t image, int32_t row, int32_t column, int64_t channel, int64_t index) {
   const T* from = op.input.as<T>() + image * op.rows.input * op.columns.input * op.inner + channel;
   Wide<T> best[N];
@@ -35,20 +39,20 @@ WS_DEVICE void pool(const MaxPool& op, int64_t image, int32_t row, int32_t colum
       if (MaxPool::beats(value, best[j])) best[j] = value, taps[j] = tap;
     }
   };
-  if constexpr (Unrolled) {
+  if constexpr (Side > 0) {
     // All loads are in flight at once. A tap in the padding repeats the nearest one inside, which changes nothing.
     const int32_t top = op.rows.at(row, 0), left = op.columns.at(column, 0);
-    Pack<T, N> packs[kSide * kSide];
-    int32_t places[kSide * kSide];
+    Pack<T, N> packs[Side * Side];
+    int32_t places[Side * Side];
 #pragma unroll
-    for (int i = 0; i < kSide * kSide; ++i) {
-      const int32_t y = min(max(top + i / kSide, 0), op.rows.input - 1),
-                    x = min(max(left + i % kSide, 0), op.columns.input - 1);
+    for (int i = 0; i < Side * Side; ++i) {
+      const int32_t y = min(max(top + i / Side, 0), op.rows.input - 1),
+                    x = min(max(left + i % Side, 0), op.columns.input - 1);
       packs[i] = Pack<T, N>::load(from + (y * op.columns.input + x) * int32_t(op.inner));
-      places[i] = (y - top) * kSide + x - left;
+      places[i] = (y - top) * Side + x - left;
     }
 #pragma unroll
-    for (int i = 0; i < kSide * kSide; ++i) compare(packs[i], places[i]);
+    for (int i = 0; i < Side * Side; ++i) compare(packs[i], places[i]);
   } else {
     op.forEachTap(row, column,
                   [&](int64_t pixel, int32_t tap) { compare(Pack<T, N>::load(from + pixel * op.inner), tap); });
@@ -74,31 +78,32 @@ WS_DEVICE void unpool(const MaxPool& op, const Pixels& pixels, int64_t image, in
   Pack<T, N>::of(sums).store(op.input.as<T>() + index);
 }
 
-// The unrolled window's gradient. A thread has the 2 × 2 input pixels from the centre of one window on, which lie in
-// that window and the three after it.
-template <class T, class Winner, int N>
-WS_DEVICE void unpoolSquare(const MaxPool& op, int64_t image, int32_t row, int32_t column, int64_t channel,
-                            int64_t index) {
-  Pack<T, N> gradients[2][2];
-  Pack<Winner, N> winners[2][2];
+// An unrolled window's gradient. A thread has a square of 2 × 2 input pixels, which lie in the window of the same
+// number and, if windows overlap, the three after it.
+template <class T, class Winner, int N, int Side>
+WS_DEVICE void unpoolSquare(const MaxPool& op, int64_t image, int32_t row, int32_t column, int64_t channel) {
+  constexpr int kPadding = Side - kStride, kWindows = (Side - 1) * (Side - 1);
+  const int64_t index = ((image * op.rows.output + row) * op.columns.output + column) * op.inner + channel;
+  Pack<T, N> gradients[kWindows];
+  Pack<Winner, N> winners[kWindows];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
+  for (int i = 0; i < kWindows; ++i) {
     const bool exists = row + i / 2 < op.rows.output && column + i % 2 < op.columns.output;
     const int64_t at = index + (i / 2 * op.columns.output + i % 2) * op.inner;
-    gradients[i / 2][i % 2] = Pack<T, N>::load(op.output.as<T>() + at, exists ? N : 0);
-    winners[i / 2][i % 2] = Pack<Winner, N>::load(op.winners.as<Winner>() + at, exists ? N : 0);
+    gradients[i] = Pack<T, N>::load(op.output.as<T>() + at, exists ? N : 0);
+    winners[i] = Pack<Winner, N>::load(op.winners.as<Winner>() + at, exists ? N : 0);
   }
 #pragma unroll
   for (int pixel = 0; pixel < 4; ++pixel) {
     const int down = pixel / 2, across = pixel % 2;
     Wide<T> sums[N] = {};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int tapRow = down + 1 - i / 2 * kStride, tapColumn = across + 1 - i % 2 * kStride;
+    for (int i = 0; i < kWindows; ++i) {
+      const int tapRow = down + kPadding - i / 2 * kStride, tapColumn = across + kPadding - i % 2 * kStride;
 #pragma unroll
       for (int j = 0; j < N; ++j) {
-        if (tapRow >= 0 && tapColumn >= 0 && winners[i / 2][i % 2][j] == tapRow * kSide + tapColumn)
-          sums[j] += convert<Wide<T>>(gradients[i / 2][i % 2][j]);
+        if (tapRow >= 0 && tapColumn >= 0 && winners[i][j] == tapRow * Side + tapColumn)
+          sums[j] += convert<Wide<T>>(gradients[i][j]);
       }
     }
     const int32_t y = row * kStride + down, x = column * kStride + across;
@@ -107,7 +112,7 @@ WS_DEVICE void unpoolSquare(const MaxPool& op, int64_t image, int32_t row, int32
   }
 }
 
-template <class T, class Winner, int N, bool Backward, bool Unrolled>
+template <class T, class Winner, int N, bool Backward, int Side>
 __global__ void __launch_bounds__(kBlock) maxPool(MaxPool op, Pixels pixels, int64_t firstImage) {
   awaitEarlierKernels();
   const int32_t task = blockIdx.x * kBlock + threadIdx.x;
@@ -116,18 +121,20 @@ __global__ void __launch_bounds__(kBlock) maxPool(MaxPool op, Pixels pixels, int
   const auto [line, column] = pixels.columns(pixel);
   const auto [image, row] = pixels.rows(line);
   const int64_t index = firstImage * pixels.rows.divisor * pixels.columns.divisor * op.inner + int64_t(task) * N;
-  if constexpr (Backward && Unrolled)
-    unpoolSquare<T, Winner, N>(op, firstImage + image, row, column, pack * N, index);
+  if constexpr (Backward && Side > 0)
+    unpoolSquare<T, Winner, N, Side>(op, firstImage + image, row, column, pack * N);
   else if constexpr (Backward)
     unpool<T, Winner, N>(op, pixels, firstImage + image, row, column, pack * N, index);
   else
-    pool<T, Winner, N, Unrolled>(op, firstImage + image, row, column, pack * N, index);
+    pool<T, Winner, N, Side>(op, firstImage + image, row, column, pack * N, index);
 }
 
-template <class T, class Winner, int N, bool Unrolled = false>
+template <class T, class Winner, int N, int Side = 0>
 void launchPooling(Stream& stream, const MaxPool& op) {
-  const int64_t rows = op.backward && !Unrolled ? op.rows.input : op.rows.output;
-  const int64_t columns = op.backward && !Unrolled ? op.columns.input : op.columns.output;
+  const auto threadsAlong = [&](const SlidingWindow& window) -> int64_t {
+    return op.backward ? divideUp(int64_t(window.input), Side > 0 ? kStride : 1) : window.output;
+  };
+  const int64_t rows = threadsAlong(op.rows), columns = threadsAlong(op.columns);
   const int64_t perImage = rows * columns * (op.inner / N), imagesAtOnce = (INT32_MAX - kBlock) / perImage;
   require(imagesAtOnce > 0, "the image is too large for one launch");
   using By = Divider<int32_t>;
@@ -135,7 +142,7 @@ void launchPooling(Stream& stream, const MaxPool& op) {
     const Pixels pixels{By(op.inner / N),   By(columns),
                         By(rows),           By(op.columns.stride),
                         By(op.rows.stride), int32_t(std::min(imagesAtOnce, op.outer - first) * perImage)};
-    launch(stream, op.backward ? maxPool<T, Winner, N, true, Unrolled> : maxPool<T, Winner, N, false, Unrolled>,
+    launch(stream, op.backward ? maxPool<T, Winner, N, true, Side> : maxPool<T, Winner, N, false, Side>,
            {divideUp(pixels.count, kBlock)}, op, pixels, first);
   }
 }
@@ -150,9 +157,12 @@ void warpstep::MaxPool::runOnCuda(cuda::Stream& stream) const {
     constexpr int N = kPackLength<T>;
     if (winners && winners.dtype == DType::Int32) return launchPooling<T, int32_t, 1>(stream, *this);
     const bool packed = inner % N == 0 && isAligned(input.data) && isAligned(output.data) && isAligned(winners.data);
-    if (isUnrolled(rows) && isUnrolled(columns) && int64_t(rows.input) * columns.input * inner <= INT32_MAX)
-      return packed ? launchPooling<T, uint8_t, N, true>(stream, *this)
-                    : launchPooling<T, uint8_t, 1, true>(stream, *this);
-    packed ? launchPooling<T, uint8_t, N>(stream, *this) : launchPooling<T, uint8_t, 1>(stream, *this);
+    const auto launchWithSide = [&](auto side) {
+      constexpr int kSide = decltype(side)::value;
+      packed ? launchPooling<T, uint8_t, N, kSide>(stream, *this) : launchPooling<T, uint8_t, 1, kSide>(stream, *this);
+    };
+    if (hasSide(*this, 2)) return launchWithSide(std::integral_constant<int, 2>{});
+    if (hasSide(*this, 3)) return launchWithSide(std::integral_constant<int, 3>{});
+    launchWithSide(std::integral_constant<int, 0>{});
   });
 }

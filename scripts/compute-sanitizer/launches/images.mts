@@ -10,7 +10,7 @@ for (const dtype of FLOATS) {
       const [x, weight, bias] = [image, make([5, channels, 3, 3], dtype), make([5], dtype)].map((value) =>
         ws.parameter(value),
       );
-      for (const options of [{ size: 3, stride: 2, padding: 1 }, { size: 17 }])
+      for (const options of [{ size: 3, stride: 2, padding: 1 }, { size: 2 }, { size: 17 }])
         ws.gradients([x], () => ws.sum(ws.maxPool2d(x.value, options)));
       // Only 16-bit convolutions launch kernels of warpstep's own.
       if (dtype !== 'bfloat16') continue;
