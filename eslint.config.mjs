@@ -28,7 +28,7 @@ export default defineConfig(
   },
   {
     files: ['test/**/*.mjs'],
-    ignores: ['test/helpers/test.mjs', 'test/package/**'],
+    ignores: ['test/helpers/test.mjs', 'test/package/{project,*.check}.mjs'],
     rules: { 'no-restricted-imports': ['error', { name: 'ava', message: 'Import test/helpers/test.mjs instead.' }] },
   },
   // These are type-checked against the packed package, by test/package.

@@ -2,7 +2,6 @@ import { mkdtempSync, readdirSync, readFileSync, rmSync, truncateSync, writeFile
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { mock } from 'node:test';
-import test from 'ava';
 import * as ws from 'warpstep';
 import { imageOf } from '../../dist/ops/kernel/compile.js';
 import { programOf } from '../../dist/ops/kernel/definition.js';
@@ -10,6 +9,7 @@ import { native } from '../../dist/runtime/addon.js';
 import { assertClose, assertInvalid, assertSame, assertThrows } from '../helpers/assertions.mjs';
 import { cpuTest, deviceTest, gpuTest } from '../helpers/devices.mjs';
 import { Random } from '../helpers/random.mjs';
+import test from '../helpers/test.mjs';
 import { keepBusy, BUSY_ROUNDS } from '../helpers/work.mjs';
 import { castValue, DTYPES } from '../reference/cast.mjs';
 

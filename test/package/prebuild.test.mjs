@@ -1,7 +1,7 @@
 // The guards of `npm run prebuild`. The listings are in the form that readelf and cuobjdump print.
-import test from 'ava';
 import { checkGpuCode, checkLinking } from '../../scripts/prebuild/inspect.mjs';
 import { runFixture } from '../helpers/child.mjs';
+import test from '../helpers/test.mjs';
 
 const PORTABLE = `
  0x0000000000000001 (NEEDED)             Shared library: [libc.so.6]
