@@ -48,6 +48,7 @@ const NOT_OPS = {
   runtime: `currentStream defaultDevice deviceName devices Graph memoryStats resetPeakMemory scope Stream StreamEvent
     synchronize Tensor WarpstepError withStream`,
   'launch nothing of their own': 'detach differentiable empty fromPointer gradients parameter RandomGenerator',
+  "the user's own code": 'kernel',
   'uploads and files': 'fromBytes load loadState save saveState tensor',
   'timed across ranks by bench/collectives.mts': 'initProcessGroup ProcessGroup',
   "FusedAdam's kernels and the collectives": 'ShardedAdam',
