@@ -104,16 +104,23 @@ await runCommand(async () => {
   writeJson(json, results);
 
   if (!options['no-peer']) {
-    const [peerCopy, ...peers] = await measurePeer([floorCopy, ...specs], pace, { python, device });
-    const copyUs = Math.min(
-      ...peerCopy.variants.flatMap(({ calledUs, replayedUs }) => [calledUs ?? Infinity, replayedUs ?? Infinity]),
-    );
-    if (copyUs < Infinity) results.copyBandwidth.peer = bandwidthOf({ ...copied, calledUs: copyUs });
-    results.run.pytorch = peerCopy.version;
-    for (const [i, peer] of peers.entries()) all[i].peer = peer;
-    const missing = [peerCopy, ...peers].filter(({ variants }) => !bestBy(variants, 'calledUs'));
+    // PyTorch takes minutes to compile, so progress is shown and each figure is saved as it comes.
+    const names = ['the copy', ...all.map(({ name }) => name)];
+    const peers = [];
+    for await (const peer of measurePeer([floorCopy, ...specs], pace, { python, device })) {
+      console.error(`PyTorch: ${names[peers.length]}, at ${process.uptime().toFixed(0)} s`);
+      if (peers.length > 0) all[peers.length - 1].peer = peer;
+      else {
+        const times = peer.variants.flatMap(({ calledUs, replayedUs }) => [calledUs, replayedUs]);
+        const copyUs = Math.min(...times.map((us) => us ?? Infinity));
+        if (copyUs < Infinity) results.copyBandwidth.peer = bandwidthOf({ ...copied, calledUs: copyUs });
+        results.run.pytorch = peer.version;
+      }
+      peers.push(peer);
+      writeJson(json, results);
+    }
+    const missing = peers.filter(({ variants }) => !bestBy(variants, 'calledUs'));
     failures.push(...new Set(missing.map((peer) => `PyTorch: ${errorOf(peer) ?? 'no figure'}`)));
-    writeJson(json, results);
   }
   print(results);
   return failures;

@@ -28,6 +28,7 @@ type PeerSpec = Spec | StepSpec;
 
 const SCRIPT = fileURLToPath(new URL('../peer/main.py', import.meta.url));
 const COMPILE_LIMIT_MS = 400_000;
+const CLOSE_LIMIT_MS = 10_000;
 const MEASURE_LIMIT_MS = 120_000;
 // A whole model compiles to hundreds of kernels.
 const STEP_COMPILE_THREADS = Math.max(1, Math.min(6, availableParallelism() >> 1));
@@ -86,9 +87,20 @@ export class PeerWorker {
     return this.#ask({ measure: spec, pace, eagerOnly }, MEASURE_LIMIT_MS);
   }
 
-  close() {
+  async close() {
     this.#child.stdin.end();
-    return this.#closed;
+    const timer = setTimeout(() => {
+      this.#kill();
+    }, CLOSE_LIMIT_MS);
+    await this.#closed;
+    clearTimeout(timer);
+  }
+
+  #kill() {
+    this.#child.kill('SIGKILL');
+    // Its compiler processes may hold the pipes open.
+    this.#child.stdout.destroy();
+    this.#child.stderr.destroy();
   }
 }
 
@@ -127,20 +139,21 @@ export async function compilePeer(specs: PeerSpec[], options: PeerOptions): Prom
   return answers.flatMap((answer) => errorOf(answer) ?? []);
 }
 
-/** One result for each spec. */
-export async function measurePeer(specs: PeerSpec[], pace: Pace, options: PeerOptions): Promise<PeerResult[]> {
+/** Yields a result for each spec in turn. */
+export async function* measurePeer(specs: PeerSpec[], pace: Pace, options: PeerOptions): AsyncGenerator<PeerResult> {
   const shares = shareOut(specs);
   const workers = shares.map((share) => startFor(share, options));
   try {
     const compiled = await Promise.all(workers.map((worker, i) => worker.compile(shares[i].filter(gainsByCompiling))));
-    if (workers.every(({ ended }) => ended)) return specs.map(() => compiled[0]);
-    const results = [];
+    if (workers.every(({ ended }) => ended)) {
+      yield* specs.map(() => compiled[0]);
+      return;
+    }
     for (const spec of specs) {
       const i = shares.findIndex((share) => share.includes(spec));
       if (workers[i].ended) workers[i] = startFor(shares[i], options);
-      results.push(await workers[i].measure(spec, pace));
+      yield await workers[i].measure(spec, pace);
     }
-    return results;
   } finally {
     await Promise.all(workers.map((worker) => worker.close()));
   }
