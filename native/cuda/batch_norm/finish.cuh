@@ -35,16 +35,16 @@ WS_DEVICE ChannelSums withoutOverflow(const Finish&, ChannelSums sums) {
   return sums;
 }
 
-// A thread's float32 squares can overflow where the variance does not. Then the block sums its channel in float64,
-// and stops at a NaN, since a bad batch must not be slow.
+// A thread's float32 squares can overflow where the variance does not. Then the block sums its channel in float64.
+// A NaN is left as it is, since a bad batch must not be slow.
 template <class Step>
 WS_DEVICE ChannelSums withoutOverflow(const FinishMoments<Step>& finish, ChannelSums sums) {
-  if (isfinite(sums.second) || finish.x.dtype == DType::Float16 || finish.x.dtype == DType::Float64) return sums;
+  if (!isinf(sums.second) || finish.x.dtype == DType::Float16 || finish.x.dtype == DType::Float64) return sums;
   const ChannelShape& shape = finish.shape;
   const double pivot = finish.pivotOf(blockIdx.x);
   ChannelSums wide;
 #pragma unroll 1
-  for (int64_t i = threadIdx.x; i < shape.perChannel() && !isnan(wide.second); i += blockDim.x) {
+  for (int64_t i = threadIdx.x; i < shape.perChannel(); i += blockDim.x) {
     const double distance =
         finish.valueAt((i / shape.inner * shape.channels + blockIdx.x) * shape.inner + i % shape.inner) - pivot;
     wide = wide + ChannelSums{distance, distance * distance};

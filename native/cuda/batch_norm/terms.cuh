@@ -41,18 +41,23 @@ struct MomentTerms {
     tally.first += distance;
     tally.second += distance * distance;
   }
+  // Squares that overflow float32 stay ∞, so that only a NaN in the data makes them NaN.
+  WS_DEVICE static bool hasOverflowed(const Tally<W>& tally) {
+    return std::is_same_v<W, float> && tally.second > 1e38f;
+  }
   WS_DEVICE static void recentre(Tally<W>& tally, Basis& pivot, W count) {
     const W mean = finiteOr(pivot + tally.first * fast::reciprocal(count), pivot), step = mean - pivot;
     const W first = tally.first - count * step;
-    tally = {first, tally.second - step * (tally.first + first)};
+    tally = {first, hasOverflowed(tally) ? W(INFINITY) : tally.second - step * (tally.first + first)};
     pivot = mean;
   }
   WS_DEVICE double channelPivot(int64_t channel) const {
     return finiteOr(centres ? centres[channel] : convert<double>(x[channel * inner]));
   }
   WS_DEVICE ChannelSums sums(Tally<W> tally, W pivot, int64_t count, double common) const {
-    return count == 0 ? ChannelSums{}
-                      : ChannelSums{tally.first, tally.second}.moved(double(pivot) - common, double(count));
+    if (count == 0) return {};
+    const ChannelSums moved = ChannelSums{tally.first, tally.second}.moved(double(pivot) - common, double(count));
+    return {moved.first, hasOverflowed(tally) ? double(INFINITY) : moved.second};
   }
 };
 
