@@ -158,6 +158,18 @@ deviceTest(
   },
 );
 
+gpuTest('a depthwise kernel can be compiled inside a capture', async (t, device) => {
+  const ones = (shape) => ws.full(shape, 1, { dtype: 'bfloat16', device }).permute([0, 3, 1, 2]);
+  const [x, weight] = [ones([32, 58, 58, 96]), ones([96, 3, 3, 1])];
+  const graph = ws.Graph.capture(() => {
+    const y = ws.conv2d(x, weight, { groups: 96 });
+    return [ws.min(y), ws.max(y)];
+  }, device);
+  graph.replay();
+  t.deepEqual(await Promise.all(graph.result.map((extreme) => extreme.item())), [9, 9]);
+  graph.dispose();
+});
+
 deviceTest('an empty batch gives an empty result and zero gradients', async (t, device) => {
   const weight = { value: ws.full([4, 3, 3, 3], 1, { device }), grad: ws.full([4, 3, 3, 3], 1, { device }) };
   const { y } = ws.gradients([weight], () => {

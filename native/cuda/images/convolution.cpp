@@ -45,6 +45,9 @@ std::optional<Plan> choosePlan(void* handle, const Convolution& op) {
   Descriptor graph = GraphBuilder(op).build(handle);
   if (!graph.tryFinalize()) return std::nullopt;
   const bool fused = op.bias || op.relu;
+  // From cuDNN 9.10 on, the fast depthwise engines are compiled on first use, which is worth its second or two.
+  const bool grouped = op.groups > 1;
+  if (fused && grouped) return std::nullopt;
   // An engine that takes seconds to compile, or a huge workspace, is a last resort. A fused op has a better one, which
   // is not to fuse.
   for (const bool lastResort : {false, true}) {
@@ -56,7 +59,7 @@ std::optional<Plan> choosePlan(void* handle, const Convolution& op) {
       const int64_t count = heuristics.countOf(Attribute::HeuristicsResults, Type::Descriptor);
       for (const Descriptor& config : heuristics.get(Attribute::HeuristicsResults, Kind::EngineConfig, count)) {
         const Descriptor engine = config.get(Attribute::ConfigEngine, Kind::Engine, 1).at(0);
-        if (!isExact(engine, op.x.dtype) || (needsCompiling(engine) && !lastResort)) continue;
+        if (!isExact(engine, op.x.dtype) || (needsCompiling(engine) && !grouped && !lastResort)) continue;
         Descriptor plan(Kind::Plan);
         plan.set(Attribute::PlanHandle, Type::Handle, handle).set(Attribute::PlanConfig, {config});
         if (!plan.tryFinalize()) continue;
