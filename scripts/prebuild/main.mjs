@@ -4,7 +4,8 @@ import { join, resolve } from 'node:path';
 import { fail, root, run } from '../commands.mjs';
 import { inspectPrebuild } from './inspect.mjs';
 
-const RELEASE_ARCHITECTURES = '75-real;80-real;89-real;90-real;100-real;120';
+// Each adds about 4 MB to the tarball, and PTX would add more than 5.
+const RELEASE_ARCHITECTURES = '75-real;80-real;90-real;100-real;120-real';
 
 if (process.platform !== 'linux' || process.arch !== 'x64') fail('prebuilds are made on linux-x64');
 if ((process.env.WARPSTEP_CUDA || 'ON') !== 'ON') fail('a prebuild must have the CUDA back end; unset WARPSTEP_CUDA');

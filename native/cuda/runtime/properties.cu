@@ -21,7 +21,10 @@ Properties readProperties(int index) {
   // What counts is the architecture that the loaded code was compiled for, which may be older than the card. This also
   // fails early if the build has no code for the card.
   cudaFuncAttributes compiled{};
-  check(cudaFuncGetAttributes(&compiled, probe));
+  const cudaError_t status = cudaFuncGetAttributes(&compiled, probe);
+  if (!succeeded(status) && (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction))
+    throw Error("ERR_DEVICE_UNAVAILABLE", "this build has no code for the GPU; run `npx warpstep build --clean`");
+  check(status);
   const int multiprocessors = attribute(cudaDevAttrMultiProcessorCount);
   // Lets tests on a new card take the paths that the oldest supported one would.
   if (const char* portable = std::getenv("WARPSTEP_PORTABLE"); portable && portable == std::string("1")) {
