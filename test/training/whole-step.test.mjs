@@ -13,7 +13,8 @@ for (const [name, options] of Object.entries(OPTIMIZERS)) {
       replayed.train(step, step + 1, () => graph.replay());
       t.is(await graph.result.item(), await loss.item(), `step ${step}`);
     }
-    t.like(await replayed.optimizer.stats(), { steps: 12, skippedSteps: 2, lossScale: 256 });
+    // Both skips follow small gradients, so they count as bad batches, and the scale doubles every fourth clean step.
+    t.like(await replayed.optimizer.stats(), { steps: 12, skippedSteps: 2, lossScale: 256 * 2 ** 3 });
     assertSameBits(t, await replayed.bits(), await called.bits());
     graph.dispose();
   });
