@@ -10,6 +10,6 @@ toolkit=.cache/cuda-12.0
 
 mkdir -p $toolkit/objects
 # shellcheck disable=SC2016
-find native/cuda -name '*.cu' -o -name '*.cpp' | xargs -P "$(nproc)" -n 1 sh -c \
+find native/cuda \( -name '*.cu' -o -name '*.cpp' \) -print0 | xargs -0 -P "$(nproc)" -n 1 sh -c \
   '$CMAKE_CUDA_COMPILER_LAUNCHER "$0/bin/nvcc" -ccbin "$0/bin/x86_64-conda-linux-gnu-g++" -std=c++17 -arch=compute_90 \
     --expt-relaxed-constexpr -DWARPSTEP_WITH_CUDA -Inative -c "$1" -o "$0/objects/$(echo "$1" | tr / _).o"' $toolkit

@@ -37,7 +37,12 @@ export function repeat(run: () => void, calls: number): void {
 }
 
 /** The median microseconds per call. Batches follow one another with no wait, so the slower of host and device sets it. */
-export async function timeBatches(run: () => void, calls: number, batches: number, wait: Wait = () => ws.currentStream().synchronize()): Promise<number> {
+export async function timeBatches(
+  run: () => void,
+  calls: number,
+  batches: number,
+  wait: Wait = () => ws.currentStream().synchronize(),
+): Promise<number> {
   const stream = ws.currentStream();
   const marks = [stream.record()];
   for (let batch = 0; batch < batches; batch++) {

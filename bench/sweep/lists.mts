@@ -15,7 +15,12 @@ export function lists(cases: CaseBuilder) {
     const listOf = (dtype: DType, more?: Partial<TensorSpec>) =>
       Array.from({ length: count }, () => tensor([size], dtype, more));
     const note = `in a list of ${count}`;
-    const states = listOf('float32').map((x) => ({ value: x, grad: x, m: x, v: { ...x, values: 'positive' as const } }));
+    const states = listOf('float32').map((x) => ({
+      value: x,
+      grad: x,
+      m: x,
+      v: { ...x, values: 'positive' as const },
+    }));
     const adamOps = size === few.size ? ['adamStep', 'reversibleAdamStep', 'undoAdamStep'] : ['adamStep'];
     for (const op of adamOps)
       cases.add(op, note, [states, { step: 10 }], { forwardOnly, bytes: ADAM_BYTES * count * size });

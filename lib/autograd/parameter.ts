@@ -17,7 +17,10 @@ export function expectLearnable(op: string, name: string, value: unknown): View 
   const view = Tensor.viewOf(op, name, value);
   if (!FLOATS.includes(view.dtype)) throw unexpected(op, `the dtype of ${name}`, FLOATS.join(' or '), view.dtype);
   if (detachedViews.has(view))
-    throw invalid(op, `expected ${name} to take a gradient, got a view from detach; pass the original, or a copy from to()`);
+    throw invalid(
+      op,
+      `expected ${name} to take a gradient, got a view from detach; pass the original, or a copy from to()`,
+    );
   return view;
 }
 

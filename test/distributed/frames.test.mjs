@@ -1,5 +1,5 @@
 // A peer that has the token but sends broken frames: a rank must answer with an error, and never crash or hang.
-import { once } from 'node:events';
+import { on, once } from 'node:events';
 import { createServer } from 'node:net';
 import { Random } from '../helpers/random.mjs';
 import { assertRanksFail, rankTests } from '../helpers/ranks.mjs';
@@ -19,11 +19,22 @@ const ANY_FAILURE = [
   'ERR_DEVICE_UNAVAILABLE',
 ];
 
+const FULL_ROSTER = frame({ type: TYPES.roster, payload: Buffer.of(1, 1) });
+
+/** The hub keeps nothing for a rank that has yet to join, so a peer waits for this before it speaks. */
+async function fullRoster(socket) {
+  let heard = Buffer.alloc(0);
+  for await (const [piece] of on(socket, 'data')) {
+    heard = Buffer.concat([heard, piece]);
+    if (heard.includes(FULL_ROSTER)) return;
+  }
+}
+
 /** What `rank` sends to join, to sum one float32, and then to end the conversation with a call that differs. */
 function framesOf(rank) {
   const agreement = (turn, call) => frame({ type: TYPES.part, rank, b: turn, payload: Buffer.from(`${call}\0`) });
   return [
-    frame({ type: TYPES.roster, payload: Buffer.of(1, 1) }),
+    FULL_ROSTER,
     agreement(0, 'initProcessGroup on the CPU'),
     agreement(1, 'allReduce (sum) of float32 []'),
     frame({ type: TYPES.progress, rank, a: 1, payload: POSITION }),
@@ -72,7 +83,7 @@ async function confront(t, world, real, frames, { code = ANY_FAILURE, lingerMs =
   if (real === 0) {
     const { socket } = await visit(t, argument.port);
     socket.write(await hello(t, 1, { ...argument, worldSize: 2 }));
-    await once(socket, 'data');
+    await fullRoster(socket);
     send(socket, frames);
   }
   await failed.finally(() => hub.close());
@@ -102,7 +113,7 @@ rankTests(
       const failed = assertRanksFail(t, [world.ranks[0]], joinAndSumTwice, { code: 'ERR_PEER_LOST', argument });
       const { socket, closed } = await visit(t, argument.port);
       socket.write(await hello(t, 1, { ...argument, worldSize: 2 }));
-      await once(socket, 'data');
+      await fullRoster(socket);
       socket.write(frame({ type: TYPES.part, rank: 1, length: LARGEST_PAYLOAD + 1 }));
       await Promise.all([failed, closed()]);
     },

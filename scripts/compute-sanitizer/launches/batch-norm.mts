@@ -22,7 +22,8 @@ function batchNorm(dtype: ws.DType): void {
     layer.forward(x);
     const mean = ws.syncBnForwardMean(x);
     const { norm, std } = ws.syncBnForwardOutput(x, { mean, variance: ws.syncBnForwardVar(x, mean) });
-    ws.syncBnBackwardData(x, { ...ws.syncBnBackwardParam(x, norm), norm, std });
+    const { weightGrad, biasGrad } = ws.syncBnBackwardParam(x, norm);
+    ws.syncBnBackwardData(x, { weightGrad, biasGrad, norm, std });
   }
 }
 
