@@ -6,7 +6,7 @@ export type Extents = [x: number, y: number, z: number];
 export interface KernelCalls {
   /** These two load NVRTC, or throw. They need no GPU, nor a build with CUDA. */
   nvrtcVersion(): number;
-  compileKernel(source: string, name: string, capability: number): Buffer;
+  compileKernel(source: string, name: string, capability: number): Uint8Array;
   loadKernel(device: DeviceIndex, symbol: string, name: string, image: Uint8Array): KernelId;
   /**
    * The kernel gets a pointer for each row of `views` (buffer, offset, dtype, count; buffer 0 for null), and then a

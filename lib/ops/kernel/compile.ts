@@ -11,7 +11,7 @@ const DIGEST_BYTES = 32;
 const digestOf = (data: string | Uint8Array) => createHash('sha256').update(data).digest();
 
 /** A file holds its image's digest and then the image, since the driver may crash on a damaged one. */
-function readImage(path: string): Buffer | undefined {
+function readImage(path: string): Uint8Array | undefined {
   try {
     const file = readFileSync(path);
     const image = file.subarray(DIGEST_BYTES);
@@ -21,7 +21,7 @@ function readImage(path: string): Buffer | undefined {
   }
 }
 
-function writeImage(path: string, image: Buffer): void {
+function writeImage(path: string, image: Uint8Array): void {
   const partial = partialPathFor(path);
   const removal = new Owned(native.ownPartialFile(partial));
   try {
@@ -35,7 +35,7 @@ function writeImage(path: string, image: Buffer): void {
   }
 }
 
-export function imageOf({ name, source }: Program, capability: number): Buffer {
+export function imageOf({ name, source }: Program, capability: number): Uint8Array {
   const libraries = native.libraryCache();
   if (libraries === '') return native.compileKernel(source, name, capability);
   const key = digestOf(`${native.nvrtcVersion()} ${capability} ${source}`).toString('hex');
