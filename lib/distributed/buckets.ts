@@ -8,6 +8,7 @@ import type { Owned, Resources } from '../runtime/owned.js';
 import { streamFor } from '../runtime/stream.js';
 import { fill } from '../tensor/copy.js';
 import { type DType, FLOATS, wideOf } from '../tensor/dtype.js';
+import { roundUp } from '../tensor/shape.js';
 import { allocateView, isPlain, optionalSlot, segment, slot, type View } from '../tensor/view.js';
 import { shortHash } from './agreement.js';
 import type { CollectiveOptions, Communicator, ReduceOp } from './communicator.js';
@@ -20,10 +21,6 @@ export interface Bucket {
   /** In elements, with any gaps. */
   size: number;
   members: { index: number; offset: number }[];
-}
-
-export function roundUp(value: number, multiple: number): number {
-  return Math.ceil(value / multiple) * multiple;
 }
 
 /** Fills buckets in order; tensors share one only if they have the same key. Empty ones are left out. */

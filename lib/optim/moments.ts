@@ -1,5 +1,5 @@
 // Adam's per-element state, for the parts of the parameters that this rank steps.
-import { ALIGNMENT, roundUp } from '../distributed/buckets.js';
+import { ALIGNMENT } from '../distributed/buckets.js';
 import { createList } from '../ops/tables.js';
 import { native } from '../runtime/addon.js';
 import type { Place } from '../runtime/device.js';
@@ -7,6 +7,7 @@ import type { Resources } from '../runtime/owned.js';
 import { streamFor } from '../runtime/stream.js';
 import { fill } from '../tensor/copy.js';
 import { BYTES, type DType, WIDE_FLOATS, wideOf } from '../tensor/dtype.js';
+import { roundUp } from '../tensor/shape.js';
 import { allocateView, restride, type View } from '../tensor/view.js';
 
 /** A whole parameter, or a run of its elements. */

@@ -1,10 +1,11 @@
 // Each bucket of parameters is cut into one equal share per rank.
 import { Averaging, type Exchange } from '../distributed/averaging.js';
-import { ALIGNMENT, type Bucket, describeList, Packer, partition, roundUp } from '../distributed/buckets.js';
+import { ALIGNMENT, type Bucket, describeList, Packer, partition } from '../distributed/buckets.js';
 import { Communicator } from '../distributed/communicator.js';
 import type { Resources } from '../runtime/owned.js';
 import { copy, fill, withTemporary } from '../tensor/copy.js';
 import { BYTES, type DType, wideOf } from '../tensor/dtype.js';
+import { roundUp } from '../tensor/shape.js';
 import { allocateView, segment, type View } from '../tensor/view.js';
 import type { Control } from './control.js';
 import type { Distribution } from './distribution.js';

@@ -66,3 +66,7 @@ export function broadcastShapes(a: Shape, b: Shape): Shape | undefined {
   }
   return shape;
 }
+
+export function roundUp(value: number, multiple: number): number {
+  return Math.ceil(value / multiple) * multiple;
+}

@@ -3,7 +3,7 @@ import { native } from '../../runtime/addon.js';
 import { CPU } from '../../runtime/device.js';
 import { codesOf } from '../../runtime/enums.js';
 import { BYTES, type DType } from '../../tensor/dtype.js';
-import { sameShape, type Shape } from '../../tensor/shape.js';
+import { roundUp, sameShape, type Shape } from '../../tensor/shape.js';
 import { isLaidOut, optionalSlot, restride, slot, type View } from '../../tensor/view.js';
 import type { Launch } from '../launch.js';
 import { PIXELS_AS_ONE, widenedColumns, widenImage, WideWeight } from './widening.js';
@@ -13,8 +13,6 @@ const PASSES = codesOf('ConvolutionPass', ['forward', 'inputGradient', 'weightGr
 // Tensor cores read 16-bit channels eight at a time.
 const CHANNEL_MULTIPLE = 8;
 const CHANNELS_OF_A_COLOUR = 4;
-
-const roundUp = (value: number, multiple: number) => Math.ceil(value / multiple) * multiple;
 
 /** How the kernels see one of the tensors. */
 export interface Form {
