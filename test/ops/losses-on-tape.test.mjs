@@ -1,6 +1,6 @@
 // How losses give their gradient inside `gradients`.
 import * as ws from 'warpstep';
-import { assertClose, assertInvalid } from '../helpers/assertions.mjs';
+import { assertClose, assertInvalid, assertSame } from '../helpers/assertions.mjs';
 import { deviceTest } from '../helpers/devices.mjs';
 import { focalTolerance, LOSSES } from '../helpers/focal-cases.mjs';
 import { nativeCallsOf } from '../helpers/native-calls.mjs';
@@ -50,6 +50,34 @@ for (const [kind, { loss: lossOf, withGrad, reference }] of Object.entries(LOSSE
     await assertGrad(t, x, { gradOutput: 2 });
   });
 
+  deviceTest(`${kind}: the tape keeps no logits, and a scaled loss is still right`, async (t, device) => {
+    const { x, labels } = problemOn(device);
+    const allocated = () => ws.memoryStats(device).allocatedBytes;
+    ws.gradients([x], () => {
+      const logits = x.value.to();
+      const loss = lossOf(logits, labels);
+      const before = allocated();
+      logits.dispose();
+      t.true(allocated() < before);
+      return ws.mul(loss, -0.3);
+    });
+    await assertGrad(t, x, { gradOutput: -0.3 });
+  });
+
+  deviceTest(`${kind}: a scaled loss loses nothing to float16's range, or to a seed of 0`, async (t, device) => {
+    const { x, labels } = problemOn(device);
+    const narrow = ws.parameter(x.value.to({ dtype: 'float16' }));
+    const options = { normalizer: 2 ** 30 };
+    ws.gradients([narrow], () => ws.mul(lossOf(narrow.value, labels, options), 2 ** 30));
+    const { grad } = withGrad(narrow.value, labels, { ...options, gradOutput: 2 ** 30 });
+    t.true((await grad.read()).some((value) => Math.abs(value) > 0.01));
+    assertSame(t, await narrow.grad.read(), await grad.read());
+    for (const gradOutput of [0, ws.zeros([], { device })]) {
+      ws.gradients([x], () => ws.mul(lossOf(x.value, labels), 2), { gradOutput });
+      t.true((await x.grad.read()).every((value) => value === 0));
+    }
+  });
+
   deviceTest(`${kind}: the tape frees what it made, and refuses what it cannot derive`, async (t, device) => {
     const { x, labels } = problemOn(device);
     const weight = ws.parameter(ws.full([3], 1, { device }));
@@ -61,7 +89,7 @@ for (const [kind, { loss: lossOf, withGrad, reference }] of Object.entries(LOSSE
     const weighted = () => lossOf(x.value, labels, { weight: weight.value });
     assertInvalid(t, () => ws.gradients([x, weight], weighted), /weight to need no gradient/);
     const overwriting = () => {
-      const loss = ws.mul(lossOf(x.value, labels), 2);
+      const loss = ws.mul(lossOf(x.value.to({ dtype: 'float16' }), labels), 2);
       labels.fill(0);
       return loss;
     };

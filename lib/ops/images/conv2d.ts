@@ -58,8 +58,9 @@ function forward(
 
 interface Recorded {
   convolver: Convolver;
-  /** In the kernels' form. */
+  /** In the kernels' form, unless that is a stem's. */
   x: View;
+  /** In the kernels' form. */
   weight: View;
   /** The result, if it went through the ReLU. */
   rectified: Tensor | undefined;
@@ -71,7 +72,7 @@ function writeWeightGradient(call: Launch, { convolver, x }: Recorded, dy: View,
   gradient.writeView((out, accumulate) => {
     const direct = !accumulate && convolver.fits(out, form);
     const dw = direct ? out : convolver.allocate(call, form);
-    convolver.run(call, 'weightGradient', x, dw, dy);
+    convolver.run(call, 'weightGradient', convolver.isStem ? convolver.prepare(call, x, convolver.x) : x, dw, dy);
     if (direct) return;
     const restored = form.folding ? convolver.restore(call, dw, form, imageStrides(form.given, true)) : dw;
     if (accumulate) addInto(OP, out, out, restored);
@@ -171,11 +172,14 @@ export const conv2d = defineOp(
           node.derive(result, () => undefined);
           return;
         }
-        if (gradients.weight) node.save('x', prepared.x);
+        // A stem's input is alive anyway, and folding it again is cheap.
+        const kept = convolver.isStem ? input : prepared.x;
+        if (gradients.weight) node.save('x', kept);
         if (gradients.x) node.save('weight', prepared.weight);
         const recorded = {
           convolver,
-          ...prepared,
+          x: kept,
+          weight: prepared.weight,
           gradients,
           rectified: rectifies ? node.save('the result', result) : undefined,
         };

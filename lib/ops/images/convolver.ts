@@ -30,6 +30,7 @@ export class Convolver {
   readonly x: Form;
   readonly weight: Form;
   readonly y: Form;
+  readonly isStem: boolean;
   readonly #dtype: DType;
   readonly #windows: Windows;
   readonly #groups: number;
@@ -48,6 +49,7 @@ export class Convolver {
     const { size, stride, padding, dilation } = windows;
     // A network's stem, of stride 2 over 3 channels, is far faster with stride 1 over blocks of 2 × 2 pixels.
     const folds = pads && inputs <= CHANNELS_OF_A_COLOUR && sameShape(stride, [2, 2]) && sameShape(dilation, [1, 1]);
+    this.isStem = folds;
     const channels = folds ? 4 * CHANNELS_OF_A_COLOUR : pads ? roundUp(inputs, CHANNEL_MULTIPLE) : inputs;
     const outputs = pads ? roundUp(y[1], CHANNEL_MULTIPLE) : y[1];
     const taps = folds ? size.map((extent) => Math.ceil(extent / 2)) : size;

@@ -9,6 +9,7 @@ import type { Shape } from '../../tensor/shape.js';
 import { type Scalar, Tensor } from '../../tensor/tensor.js';
 import type { View } from '../../tensor/view.js';
 import { launch } from '../gateway.js';
+import { div, mul } from '../general/index.js';
 import { type Launch, resultOf } from '../launch.js';
 import type { Operands } from '../operands.js';
 
@@ -83,6 +84,7 @@ function requestFor(upstream: PendingGradient, reduced: boolean): GradRequest {
 /**
  * The loss, recorded on the tape. A reduced loss is nearly always the root or a term of it, where its upstream gradient
  * is the tape's seed. So its forward pass makes the gradient for that seed too, and its backward pass launches nothing.
+ * For another upstream gradient it rescales that one, so the prediction, often a step's largest tensor, need not be kept.
  */
 export function launchLoss(operands: Operands, loss: Loss): Tensor {
   const { x, reduced, target } = loss;
@@ -100,10 +102,12 @@ export function launchLoss(operands: Operands, loss: Loss): Tensor {
     const earlyMemory = node.add(new Resources());
     if (earlyGrad) earlyMemory.add(earlyGrad.storage.hold());
     early?.dispose();
-    for (const [name, read] of Object.entries({ ...loss.reads, gradOutput: seed })) {
-      if (typeof read === 'object') node.save(name, read);
-    }
     const [xGradient, targetGradient] = [node.gradientOf(x), node.gradientOf(target?.view)];
+    // In float16 the early gradient may have underflowed, and a seed on the device may be 0.
+    const rescales = typeof seed === 'number' && seed !== 0 && x.dtype !== 'float16';
+    for (const [name, read] of Object.entries({ ...loss.reads, gradOutput: seed })) {
+      if (typeof read === 'object' && (!rescales || target)) node.save(name, read);
+    }
     // The loss itself is not wanted again, and is cheapest reduced.
     const gradientBy = (pass: Pass, upstream: PendingGradient) =>
       launch(operands, (call) => Tensor.sharing(pass(call, true, requestFor(upstream, reduced)).grad as View));
@@ -111,6 +115,9 @@ export function launchLoss(operands: Operands, loss: Loss): Tensor {
     node.derive(result, (upstream) => {
       if (earlyGrad && upstream.seed === seed) {
         xGradient?.addView(earlyGrad);
+      } else if (earlyGrad && rescales) {
+        const out = Tensor.sharing(earlyGrad);
+        xGradient?.add(mul(out, seed === 1 ? upstream.total() : div(upstream.total(), seed), { out }));
       } else {
         earlyMemory.dispose();
         xGradient?.add(gradientBy(loss.pass, upstream));
