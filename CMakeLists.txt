@@ -86,6 +86,8 @@ else()
   target_sources(warpstep PRIVATE ${cuda_sources})
   set_target_properties(warpstep PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden
                                             CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+  # The target is older than the language, so it has not picked this up.
+  set_target_properties(warpstep PROPERTIES CUDA_COMPILER_LAUNCHER "${CMAKE_CUDA_COMPILER_LAUNCHER}")
   target_include_directories(warpstep SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_definitions(warpstep PRIVATE WARPSTEP_WITH_CUDA)
   target_compile_options(warpstep PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
