@@ -8,13 +8,17 @@ import type { View } from '../tensor/view.js';
  * or a mask. This keeps those from their scopes until the backward pass is over.
  */
 export class EarlierConstants extends Resources implements Claim {
-  readonly #outerScopes = openScopes().length;
   readonly #constants = new Set<Resource>();
   /** The last tensor that has been looked at in each scope. An index would not do, since scopes drop disposed ones. */
   readonly #seen = new Map<Resource[], Resource | undefined>();
 
+  /** The first `outerScopes` were open before the forward pass began. */
+  constructor(private readonly outerScopes: number) {
+    super();
+  }
+
   keep(needsGradient: (view: View) => boolean): void {
-    for (const made of openScopes().slice(this.#outerScopes)) {
+    for (const made of openScopes().slice(this.outerScopes)) {
       const seen = this.#seen.get(made);
       for (const tensor of made.slice(seen ? made.lastIndexOf(seen) + 1 : 0)) {
         if (tensor instanceof Tensor && !tensor.isDisposed && !needsGradient(Tensor.viewOf('gradients', 'x', tensor)))

@@ -104,13 +104,13 @@ export const differentiable = strict(function differentiable<Inputs extends Tens
     const tracked = views.flatMap((view, index): Tracked[] => {
       const name = `input ${index}`;
       const gradient = tape?.gradientOf(OP, name, view);
-      return gradient ? [{ name, view, gradient }] : [];
+      return gradient ? [{ name, view, gradient, claimed: false }] : [];
     });
     if (!tape) return scope(() => Tensor.sharing(runForward(untyped, inputs).view));
     if (tracked.length === 0) return scope(() => detach(runForward(untyped, inputs).output));
     tape.keepEarlierConstants();
     let result!: Tensor;
-    tape.record(new Node(OP, tracked), (node) => (result = record(node, untyped, views)));
+    tape.record(new Node(OP, tracked), (node) => (result = record(node, untyped, views)), undefined);
     return result;
   };
 });

@@ -6,6 +6,7 @@ import { atLeastAsWide, type DType } from '../tensor/dtype.js';
 import { sameShape, type Shape, sizeOf } from '../tensor/shape.js';
 import { Tensor } from '../tensor/tensor.js';
 import { allocateView, denseStrides, isLaidOut, segment, type View } from '../tensor/view.js';
+import type { Node } from './node.js';
 import { joinSideStream } from './side-stream.js';
 
 export const OP = 'gradients';
@@ -26,6 +27,8 @@ export abstract class Gradient {
   readonly place: Place;
   /** The gradient that holds the memory: itself, unless the value is a view of another. */
   readonly root: Gradient;
+  /** Set as the backward pass is planned: the last node to add to it, or null if only the loss's own gradient does. */
+  lastWriter: Node | null | undefined;
 
   constructor(
     protected readonly value: View,
@@ -173,8 +176,9 @@ export class PendingGradient extends Gradient {
   }
 
   totalView(): View {
-    const [first, second] = this.terms() as [View, View?];
-    if (!second) return first;
+    const terms = this.terms();
+    if (terms.length === 1) return terms[0];
+    const [first, second] = terms;
     const reused = [first, second].find(isOverwritable);
     const sum = reused ?? this.allocate();
     if (!reused) this.#terms.push(sum);
@@ -217,6 +221,6 @@ export class PendingGradient extends Gradient {
 
   dispose(): void {
     this.seed = undefined;
-    for (const term of this.#terms.splice(0)) term.storage.dispose();
+    while (this.#terms.length > 0) this.#terms.pop()?.storage.dispose();
   }
 }

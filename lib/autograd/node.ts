@@ -4,7 +4,7 @@ import { collecting } from '../runtime/scope.js';
 import type { Storage } from '../tensor/storage.js';
 import { Tensor } from '../tensor/tensor.js';
 import type { View } from '../tensor/view.js';
-import { type Gradient, PendingGradient } from './gradient.js';
+import { type Gradient, type ParameterGradient, PendingGradient } from './gradient.js';
 
 /** Hands the inputs their gradients, given the result's. It runs in a scope, and its ops are not recorded. */
 export type Backward = (upstream: PendingGradient) => void;
@@ -14,14 +14,22 @@ export interface Tracked {
   name: string;
   view: View;
   gradient: Gradient;
+  /** Whether the op has asked for the gradient. */
+  claimed: boolean;
+}
+
+export interface Step {
+  output: View;
+  upstream: PendingGradient;
+  backward: Backward;
 }
 
 /** One op on the tape. It holds what its backward pass reads, so the user may dispose anything. */
 export class Node extends Resources {
-  /** The arguments whose gradients the op has asked for. */
-  readonly claimed = new Set<View>();
   /** Set by `derive`. */
-  step: { output: View; upstream: PendingGradient; backward: Backward } | undefined;
+  step: Step | undefined;
+  /** The parameters whose gradients it is the last to add to. */
+  readonly completes: ParameterGradient[] = [];
   readonly #saved: { name: string; storage: Storage; version: number }[] = [];
 
   constructor(
@@ -33,9 +41,13 @@ export class Node extends Resources {
 
   /** Where an argument's gradient goes, if it needs one. One that needs it and is never asked for is an error. */
   gradientOf(argument: View | number | undefined): Gradient | undefined {
-    const input = this.inputs.find(({ view }) => view === argument);
-    if (input) this.claimed.add(input.view);
-    return input?.gradient;
+    let gradient: Gradient | undefined;
+    for (const input of this.inputs) {
+      if (input.view !== argument) continue;
+      input.claimed = true;
+      gradient = input.gradient;
+    }
+    return gradient;
   }
 
   /** Keeps a value for the backward pass, which fails if it has been written by then. */

@@ -1,16 +1,17 @@
 // Records the ops of a forward pass, and walks them back.
 import { invalid, type WarpstepError } from '../runtime/errors.js';
-import { scope } from '../runtime/scope.js';
+import { openScopes, scoped } from '../runtime/scope.js';
 import { FLOATS } from '../tensor/dtype.js';
 import { coincide, overlaps } from '../tensor/overlap.js';
 import { detachedViews, type Recorder, recording, type ViewArguments } from '../tensor/recording.js';
-import type { Storage } from '../tensor/storage.js';
 import { Tensor } from '../tensor/tensor.js';
 import type { View } from '../tensor/view.js';
 import { EarlierConstants } from './constants.js';
 import { ForwardStreams } from './forward-streams.js';
 import { type Gradient, ParameterGradient, type Seed } from './gradient.js';
-import { Node } from './node.js';
+import { Node, type Step } from './node.js';
+import { announceComplete } from './observers.js';
+import type { ParameterList } from './parameter-list.js';
 import { VIEW_RULES, ViewGradient } from './views.js';
 
 export function noGradient(op: string, name: string): WarpstepError {
@@ -20,42 +21,48 @@ export function noGradient(op: string, name: string): WarpstepError {
   );
 }
 
+let lastSerial = 0;
+
 export class Tape implements Recorder {
+  readonly #serial = ++lastSerial;
+  readonly #list: ParameterList;
+  /** In the list's order. */
   readonly #parameters: ParameterGradient[] = [];
+  /** Those of ops' results and of views. */
   readonly #gradients = new Map<View, Gradient>();
-  /** Each storage that holds something with a gradient, and the parameters in it. */
-  readonly #storages = new Map<Storage, View[]>();
   readonly #nodes: Node[] = [];
   #insideCustomOp = false;
-  readonly #constants = new EarlierConstants();
+  #constants: EarlierConstants | undefined;
+  readonly #outerScopes = openScopes().length;
   readonly #streams = new ForwardStreams();
 
   constructor(
     readonly seed: Seed,
-    /** Each parameter's value, and its `grad`. */
-    grads: ReadonlyMap<View, View>,
+    list: ParameterList,
     accumulate: boolean,
   ) {
-    for (const [value, grad] of grads) this.#addParameter(value, grad, accumulate);
+    this.#list = list;
+    const { values, grads } = list;
+    for (const { storage } of values) this.#streams.noteHome(storage.place);
+    for (let i = 0; i < values.length; i++)
+      this.#parameters.push(new ParameterGradient(values[i], grads[i], accumulate));
+    // The backward pass needs these even if the forward pass disposes them.
+    for (const { storage } of grads) storage.hold();
+    if (typeof seed !== 'number') seed.storage.hold();
   }
 
   static get active(): Tape | undefined {
     return recording.active as Tape | undefined;
   }
 
-  #addParameter(value: View, grad: View, accumulate: boolean): void {
-    const gradient = new ParameterGradient(value, grad, accumulate);
-    this.#parameters.push(gradient);
-    this.#gradients.set(value, gradient);
-    this.#streams.noteHome(gradient.place);
-    const neighbours = this.#storages.get(value.storage);
-    if (neighbours) neighbours.push(value);
-    else this.#storages.set(value.storage, [value]);
+  #find(view: View): Gradient | undefined {
+    const index = this.#list.indices.get(view);
+    return index === undefined ? this.#gradients.get(view) : this.#parameters[index];
   }
 
   /** The gradient of an op's argument, if it needs one. */
   gradientOf(op: string, name: string, view: View): Gradient | undefined {
-    const gradient = this.#gradients.get(view) ?? this.#gradientOfAlias(op, name, view);
+    const gradient = this.#find(view) ?? this.#gradientOfAlias(op, name, view);
     if (gradient && this.#insideCustomOp) {
       throw invalid(
         op,
@@ -67,9 +74,9 @@ export class Tape implements Recorder {
 
   /** A view of a parameter that was made before the tape began would otherwise pass for a constant. */
   #gradientOfAlias(op: string, name: string, view: View): Gradient | undefined {
-    const parameter = this.#storages.get(view.storage)?.find((value) => overlaps(value, view));
+    const parameter = this.#list.storages.get(view.storage)?.find((value) => overlaps(value, view));
     if (!parameter || !FLOATS.includes(view.dtype) || detachedViews.has(view)) return undefined;
-    if (coincide(view, parameter)) return this.#gradients.get(parameter);
+    if (coincide(view, parameter)) return this.#find(parameter);
     throw invalid(
       op,
       `expected ${name}, a view of a parameter, to be made inside gradients, got one made before; make it there, or detach it`,
@@ -88,7 +95,7 @@ export class Tape implements Recorder {
   }
 
   keepEarlierConstants(): void {
-    this.#constants.keep((view) => this.#gradients.has(view));
+    (this.#constants ??= new EarlierConstants(this.#outerScopes)).keep((view) => this.#find(view) !== undefined);
   }
 
   expectConstant(op: string, name: string, view: View): void {
@@ -96,8 +103,8 @@ export class Tape implements Recorder {
   }
 
   expectUnrecorded(op: string, name: string, view: View): void {
-    const parameters = this.#storages.get(view.storage);
-    if (parameters && (parameters.length === 0 || parameters.some((value) => overlaps(value, view))))
+    const parameters = this.#list.storages.get(view.storage);
+    if (parameters ? parameters.some((value) => overlaps(value, view)) : view.storage.recordedBy === this.#serial)
       throw invalid(op, `expected ${name} to need no gradient, since it is written in place, got one that does`);
   }
 
@@ -116,84 +123,86 @@ export class Tape implements Recorder {
     if (result.dtype === 'complex64' || result.dtype.startsWith('float8')) throw noGradient(op, name);
     if (!FLOATS.includes(result.dtype)) return;
     using copied = Tensor.sharing(result);
-    this.record(new Node(op, [{ name, view: source, gradient }]), (node) => {
-      node.gradientOf(source);
+    const describe = (node: Node) => {
       node.derive(copied, (upstream) => {
         gradient.pass(upstream);
       });
-    });
+    };
+    this.record(new Node(op, [{ name, view: source, gradient, claimed: true }]), describe, undefined);
   }
 
   /** Puts `node` on the tape, if `describe` gives it a backward pass. */
-  record(node: Node, describe: (node: Node) => void): void {
-    node.guard(() => {
-      describe(node);
-      const cut = node.step && node.inputs.find(({ view }) => !node.claimed.has(view));
-      if (cut) throw noGradient(node.op, cut.name);
-      if (node.step) this.#streams.noteOp(node.op, node.step.upstream.place);
-    });
-    if (!node.step) {
+  record<Result>(node: Node, describe: (node: Node, result: Result) => void, result: Result): void {
+    try {
+      describe(node, result);
+      if (node.step) this.#append(node, node.step);
+      else node.dispose();
+    } catch (error) {
       node.dispose();
-      return;
+      throw error;
     }
-    const { output, upstream } = node.step;
+  }
+
+  #append(node: Node, { output, upstream }: Step): void {
+    for (const { name, claimed } of node.inputs) if (!claimed) throw noGradient(node.op, name);
+    this.#streams.noteOp(node.op, upstream.place);
     this.#nodes.push(node);
     this.#gradients.set(output, upstream);
-    if (!this.#storages.has(output.storage)) this.#storages.set(output.storage, []);
+    output.storage.recordedBy = this.#serial;
   }
 
   /**
-   * The nodes that the loss depends on, last first, each with the parameters whose gradients it completes. A saved
-   * tensor that has changed is found here, before any gradient is written.
+   * The nodes that the loss depends on, last first. A saved tensor that has changed is found here, before any gradient
+   * is written.
    */
-  #plan(loss: Gradient | undefined): { node: Node; completes: ParameterGradient[] }[] {
-    const lastWriters = new Map<Gradient | undefined, ParameterGradient[] | undefined>([[loss?.root, undefined]]);
+  #plan(loss: Gradient | undefined): Node[] {
+    if (loss) loss.root.lastWriter = null;
     const plan = [];
-    for (const node of this.#nodes.toReversed()) {
-      if (!lastWriters.has(node.step?.upstream)) {
+    for (let i = this.#nodes.length - 1; i >= 0; i--) {
+      const node = this.#nodes[i];
+      if (node.step?.upstream.lastWriter === undefined) {
         node.dispose();
         continue;
       }
       node.expectUnchanged();
-      const completes: ParameterGradient[] = [];
-      for (const { gradient } of node.inputs) lastWriters.set(gradient.root, completes);
-      plan.push({ node, completes });
+      for (const { gradient } of node.inputs) gradient.root.lastWriter = node;
+      plan.push(node);
     }
-    for (const parameter of this.#parameters) lastWriters.get(parameter)?.push(parameter);
+    for (const parameter of this.#parameters) parameter.lastWriter?.completes.push(parameter);
     return plan;
   }
 
-  /** Writes every parameter's gradient, and tells `onComplete` of each as soon as its last write is queued. */
-  backward(loss: Gradient | undefined, onComplete: (grad: View) => void): void {
+  /** Writes every parameter's gradient, and announces each as soon as its last write is queued. */
+  backward(loss: Gradient | undefined): void {
     const plan = this.#plan(loss);
-    const finish = (parameter: ParameterGradient) => {
-      parameter.finish();
-      onComplete(parameter.grad);
-    };
     this.#streams.join();
-    for (const { grad } of this.#parameters) grad.storage.noteWrite();
+    for (const { storage } of this.#list.grads) storage.noteWrite();
     loss?.addSeed(this.seed);
     // No node writes these, so an observer that waits for several gradients need not wait for them.
-    const written = new Set(plan.flatMap(({ completes }) => completes));
-    for (const parameter of this.#parameters) if (!written.has(parameter)) finish(parameter);
-    for (const { node, completes } of plan) {
-      const { step } = node;
-      if (step) {
-        node.expectUnchanged();
-        // An op on an empty batch may hand over nothing, but the ops before it may have collectives to join.
-        if (step.upstream.isEmpty) step.upstream.addSeed(0);
-        scope(() => {
-          step.backward(step.upstream);
-        });
-      }
+    for (const parameter of this.#parameters) if (!parameter.lastWriter) finish(parameter);
+    for (const node of plan) {
+      const { upstream, backward } = node.step as Step;
+      node.expectUnchanged();
+      // An op on an empty batch may hand over nothing, but the ops before it may have collectives to join.
+      if (upstream.isEmpty) upstream.addSeed(0);
+      scoped(() => {
+        backward(upstream);
+      });
       node.dispose();
-      completes.forEach(finish);
+      for (const parameter of node.completes) finish(parameter);
     }
   }
 
   dispose(): void {
     for (const node of this.#nodes) node.dispose();
     this.#streams.dispose();
-    this.#constants.dispose();
+    this.#constants?.dispose();
+    for (const { storage } of this.#list.grads) storage.dispose();
+    if (typeof this.seed !== 'number') this.seed.storage.dispose();
   }
+}
+
+function finish(parameter: ParameterGradient): void {
+  parameter.finish();
+  announceComplete(parameter.grad);
 }

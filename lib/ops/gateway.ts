@@ -1,6 +1,6 @@
 // Every op goes through here: `defineOp` counts its arguments, `Operands` checks them, and `launch` queues its kernels
 // and, inside `gradients`, records it.
-import { Node } from '../autograd/node.js';
+import { Node, type Tracked } from '../autograd/node.js';
 import { noGradient, Tape } from '../autograd/tape.js';
 import type { Place } from '../runtime/device.js';
 import { invalid } from '../runtime/errors.js';
@@ -31,16 +31,18 @@ export type Derivative<Result> = (node: Node, result: Result) => void;
 /** For an op whose result is piecewise constant, such as indices or truth values. */
 export const NO_GRADIENT_NEEDED: Derivative<unknown> = () => undefined;
 
-function run<T>(op: string, place: Place, body: (call: Launch) => T, after?: (result: T) => void): T {
-  const call = new Launch(op, place);
-  try {
-    const result = body(call);
-    call.finish();
-    after?.(result);
-    return result;
-  } finally {
-    call.dispose();
-  }
+/** Those that need a gradient, if the op is to be recorded. */
+function trackedArguments(
+  { op, tracked, destination }: Pick<Operands, 'op'> & Partial<Operands>,
+  derivative: Derivative<never> | undefined,
+): Tracked[] | undefined {
+  if (!tracked || derivative === NO_GRADIENT_NEEDED) return undefined;
+  if (!derivative) throw noGradient(op, tracked[0].name);
+  if (destination === undefined) return tracked;
+  throw invalid(
+    op,
+    `expected no ${destination} when ${tracked[0].name} needs a gradient, got one; inside gradients, use the result that ${op} returns`,
+  );
 }
 
 /** Without a `derivative`, an argument that needs a gradient is an error. Ops that `body` calls are not recorded. */
@@ -49,25 +51,17 @@ export function launch<T>(
   body: (call: Launch) => T,
   derivative?: Derivative<T>,
 ): T {
-  const { op, place } = operands;
   const tape = Tape.active;
-  if (!tape) return run(op, place, body);
-
-  const { tracked, destination } = operands as Partial<Operands>;
-  const records = tracked !== undefined && derivative !== NO_GRADIENT_NEEDED;
-  if (records && !derivative) throw noGradient(op, tracked[0].name);
-  if (records && destination !== undefined) {
-    throw invalid(
-      op,
-      `expected no ${destination} when ${tracked[0].name} needs a gradient, got one; inside gradients, use the result that ${op} returns`,
-    );
-  }
+  const tracked = tape && trackedArguments(operands, derivative);
+  const call = new Launch(operands.op, operands.place);
   recording.active = undefined;
   try {
-    return run(op, place, body, (result) => {
-      if (records) tape.record(new Node(op, tracked), (node) => derivative?.(node, result));
-    });
+    const result = body(call);
+    call.finish();
+    if (tracked && derivative) tape.record(new Node(call.op, tracked), derivative, result);
+    return result;
   } finally {
     recording.active = tape;
+    call.dispose();
   }
 }

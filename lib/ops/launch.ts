@@ -25,7 +25,7 @@ interface OutputOptions {
 export class Launch extends Resources {
   readonly stream: StreamId;
   readonly #inputs: View[] = [];
-  readonly #staged: [destination: View, temporary: View][] = [];
+  #staged: [destination: View, temporary: View][] | undefined;
 
   constructor(
     readonly op: string,
@@ -65,13 +65,13 @@ export class Launch extends Resources {
     const temporary = preserve
       ? this.copyOf(view, strides, dtype)
       : this.allocate(view.shape, dtype ?? view.dtype, strides);
-    this.#staged.push([view, temporary]);
+    (this.#staged ??= []).push([view, temporary]);
     return temporary as T;
   }
 
   /** Copies staged outputs to where they belong. */
   finish(): void {
-    if (this.#staged.length === 0) return;
+    if (!this.#staged) return;
     for (const [destination, temporary] of this.#staged.splice(0)) copy(this.op, destination, temporary);
   }
 }

@@ -47,7 +47,9 @@ function batchShape(a: Shape, b: Shape): Shape {
 
 function derivative(a: View, b: View, bias: View | undefined): Derivative<Tensor> {
   return (node, result) => {
-    const [aGrad, bGrad, biasGrad] = [a, b, bias].map((argument) => node.gradientOf(argument));
+    const aGrad = node.gradientOf(a);
+    const bGrad = node.gradientOf(b);
+    const biasGrad = node.gradientOf(bias);
     if (aGrad) node.save('b', b);
     if (bGrad) node.save('a', a);
     node.derive(result, (upstream) => {

@@ -39,7 +39,7 @@ export class Operands {
     if (!dtypes.includes(view.dtype)) throw unexpected(op, `the dtype of ${name}`, dtypes.join(' or '), view.dtype);
     if (shape && !sameShape(view.shape, shape)) throw unexpected(op, `the shape of ${name}`, show(shape), view.shape);
     const gradient = Tape.active?.gradientOf(op, name, view);
-    if (gradient) (this.tracked ??= []).push({ name, view, gradient });
+    if (gradient) (this.tracked ??= []).push({ name, view, gradient, claimed: false });
     return view;
   }
 

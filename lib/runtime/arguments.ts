@@ -97,19 +97,18 @@ export function expectChoice<T extends string>(
 export type Synchronous<T> = (() => T) &
   ([Extract<T, PromiseLike<unknown>>] extends [never] ? unknown : 0 extends 1 & T ? unknown : never);
 
+const NOT_SYNCHRONOUS =
+  'expected fn to be synchronous, got one that returns a promise; return it inside an array or object, and await it outside';
+
 /** Whatever `op` sets up for `fn` would be gone by its first `await`. */
 export function callSynchronous<T>(op: string, fn: () => T): T {
   if (typeof fn !== 'function') throw unexpected(op, 'fn', 'a function', fn);
-  const refusal = () =>
-    invalid(
-      op,
-      'expected fn to be synchronous, got one that returns a promise; return it inside an array or object, and await it outside',
-    );
-  if (types.isAsyncFunction(fn)) throw refusal();
+  // Node's own tests are calls into C++, so a cheaper one comes before each.
+  if (Symbol.toStringTag in fn && types.isAsyncFunction(fn)) throw invalid(op, NOT_SYNCHRONOUS);
   const result = fn();
-  if (types.isPromise(result)) {
+  if (typeof result === 'object' && result !== null && 'then' in result && types.isPromise(result)) {
     result.catch(() => undefined);
-    throw refusal();
+    throw invalid(op, NOT_SYNCHRONOUS);
   }
   return result;
 }

@@ -30,10 +30,11 @@ export interface Resource {
 
 /** Things that are disposed together. */
 export class Resources implements Resource {
-  #held: Resource[] = [];
+  #held: Resource[] | undefined;
 
   add<T extends Resource>(resource: T): T {
-    this.#held.push(resource);
+    if (this.#held) this.#held.push(resource);
+    else this.#held = [resource];
     return resource;
   }
 
@@ -49,7 +50,7 @@ export class Resources implements Resource {
 
   dispose(): void {
     const held = this.#held;
-    this.#held = [];
-    for (const resource of held) resource.dispose();
+    this.#held = undefined;
+    if (held) for (const resource of held) resource.dispose();
   }
 }

@@ -59,7 +59,6 @@ export function collecting<T>(made: Resource[] | undefined, fn: () => T): T {
 
 function gatherReachable(result: unknown, candidates: readonly Resource[]): Set<unknown> {
   const reached = new Set<unknown>([result]);
-  if (candidates.includes(result as Resource)) return reached;
   const leaves = new Set<unknown>(candidates);
   for (const value of reached) {
     if (typeof value !== 'object' || value === null || leaves.has(value) || ArrayBuffer.isView(value)) continue;
@@ -70,20 +69,35 @@ function gatherReachable(result: unknown, candidates: readonly Resource[]): Set<
   return reached;
 }
 
-/** Runs `fn` and disposes the tensors it made, except those it returns (alone or nested in arrays and objects). */
-export const scope = strict(function scope<T>(fn: Synchronous<T>): T {
-  const made: Resource[] = [];
-  let kept: Set<unknown> | undefined;
+function close(made: Resource[], result: unknown): void {
+  // Most scopes return nothing or one tensor, and need no search.
+  const isNested = typeof result === 'object' && !made.includes(result as Resource);
+  let reachable: Set<unknown> | undefined;
   try {
-    const result = collecting(made, () => callSynchronous('scope', fn));
-    if (typeof result === 'object') kept = gatherReachable(result, made);
-    return result;
+    if (isNested) reachable = gatherReachable(result, made);
   } finally {
+    // The search may have met a getter that throws.
     const claimants = claimantsIn(made);
     for (const resource of made) {
-      if (kept?.has(resource)) track(resource);
+      if (resource === result || reachable?.has(resource)) track(resource);
       else if (claimants?.has(resource)) claimants.get(resource)?.adopt?.(resource);
       else resource.dispose();
     }
   }
+}
+
+/** `scope` for the library's own functions, which need no checks. */
+export function scoped<T>(fn: () => T): T {
+  const made: Resource[] = [];
+  let result: T | undefined;
+  try {
+    return (result = collecting(made, fn));
+  } finally {
+    if (made.length > 0) close(made, result);
+  }
+}
+
+/** Runs `fn` and disposes the tensors it made, except those it returns (alone or nested in arrays and objects). */
+export const scope = strict(function scope<T>(fn: Synchronous<T>): T {
+  return scoped(() => callSynchronous('scope', fn));
 });

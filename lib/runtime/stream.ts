@@ -42,7 +42,8 @@ export class StreamEvent implements Disposable {
 }
 
 const defaults = new Map<Place, Stream>();
-const current = new Map<Place, Stream>();
+/** By each device's index plus 1. */
+const current: (Stream | undefined)[] = [];
 let foreignAddress: bigint | undefined;
 
 /** A queue of work on one device. Ops go to the current stream; choose it with `withStream`. */
@@ -122,11 +123,11 @@ strictClass(StreamEvent, { internal: ['idOf'] });
 strictClass(Stream, { internal: ['target'] });
 
 function currentOn(place: Place): Stream {
-  let stream = current.get(place);
+  let stream = current[place.index + 1];
   if (!stream) {
     stream = new Stream(place.name);
     defaults.set(place, stream);
-    current.set(place, stream);
+    current[place.index + 1] = stream;
   }
   return stream;
 }
@@ -144,11 +145,11 @@ export const currentStream = strict(function currentStream(device?: Device): Str
 /** `withStream` without its wait. */
 export function onStream<T>(stream: Stream, fn: () => T): T {
   const outer = currentOn(stream.place);
-  current.set(stream.place, stream);
+  current[stream.place.index + 1] = stream;
   try {
     return fn();
   } finally {
-    current.set(stream.place, outer);
+    current[stream.place.index + 1] = outer;
   }
 }
 

@@ -56,6 +56,6 @@ export function addInto(op: string, out: View, a: View, b: View): void {
 /** Sums `x` over the dims along which `out` broadcasts to it. Both are floats on one device, with any strides. */
 export function sumInto(op: string, out: View, x: View, accumulate: boolean): void {
   const added = x.shape.length - out.shape.length;
-  const kept = x.shape.map((_, dim) => out.shape[dim - added] ?? 1);
+  const kept = x.shape.map((_, dim) => (dim < added ? 1 : out.shape[dim - added]));
   reduceInto(op, 'sum', broadcast(op, 'out', out, kept), x, accumulate);
 }

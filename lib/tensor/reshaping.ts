@@ -69,16 +69,17 @@ export function permute(view: View, dims: readonly number[]): View {
   );
 }
 
+function swapped(values: Shape, a: number, b: number): Shape {
+  const copy = values.slice();
+  copy[a] = values[b];
+  copy[b] = values[a];
+  return copy;
+}
+
 export function transpose(view: View, dim0 = -2, dim1 = -1): View {
   const a = expectDim('transpose', 'dim0', dim0, view.shape.length);
   const b = expectDim('transpose', 'dim1', dim1, view.shape.length);
-  const swap = (values: Shape) => {
-    const swapped = values.slice();
-    swapped[a] = values[b];
-    swapped[b] = values[a];
-    return swapped;
-  };
-  return restride(view, swap(view.shape), swap(view.strides));
+  return restride(view, swapped(view.shape, a, b), swapped(view.strides, a, b));
 }
 
 export function slice(view: View, along: number, start: number, end?: number, step?: number): View {
@@ -101,14 +102,15 @@ export function slice(view: View, along: number, start: number, end?: number, st
 export function broadcast(op: string, name: string, view: View, shape: Shape): View {
   if (sameShape(view.shape, shape)) return view;
   const added = shape.length - view.shape.length;
-  if (added < 0 || view.shape.some((extent, dim) => extent !== 1 && extent !== shape[dim + added])) {
-    throw unexpected(op, `the shape of ${name}`, `one that broadcasts to ${show(shape)}`, view.shape);
+  const strides = shape.slice();
+  let fits = added >= 0;
+  for (let dim = 0; fits && dim < shape.length; dim++) {
+    const own = dim < added ? 1 : view.shape[dim - added];
+    fits = own === 1 || own === shape[dim];
+    strides[dim] = dim >= added && own === shape[dim] ? view.strides[dim - added] : 0;
   }
-  return restride(
-    view,
-    shape,
-    shape.map((extent, dim) => (view.shape[dim - added] === extent ? view.strides[dim - added] : 0)),
-  );
+  if (!fits) throw unexpected(op, `the shape of ${name}`, `one that broadcasts to ${show(shape)}`, view.shape);
+  return restride(view, shape, strides);
 }
 
 export function expand(view: View, requested: Shape): View {

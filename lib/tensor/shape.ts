@@ -6,7 +6,7 @@ export const MAX_RANK = 8;
 
 export function sizeOf(shape: Shape): number {
   let size = 1;
-  for (const extent of shape) size *= extent;
+  for (let dim = shape.length - 1; dim >= 0; dim--) size *= shape[dim];
   return size;
 }
 

@@ -52,6 +52,8 @@ export class Storage extends Owned<BufferId> {
   dependents: Set<Resource> | undefined;
   /** What the op that made it wants to know when it is handed back. A WeakMap would cost the collector more. */
   note: object | undefined;
+  /** The serial number of the last tape on which it held an op's result. */
+  recordedBy = 0;
   #holders = 1;
   #bytes = 0;
   #watcher: WriteWatcher | undefined;

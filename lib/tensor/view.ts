@@ -58,7 +58,9 @@ export function segment(view: View, start: number, shape: Shape): View {
 /** Whether memory holds the view's values as they are, where `strides` would put them. */
 export function isLaidOut(view: View, strides: Shape): boolean {
   if (view.size === 0) return true;
-  return view.flags === 0 && view.shape.every((extent, dim) => extent === 1 || view.strides[dim] === strides[dim]);
+  for (let dim = 0; dim < view.shape.length; dim++)
+    if (view.shape[dim] !== 1 && view.strides[dim] !== strides[dim]) return false;
+  return view.flags === 0;
 }
 
 /** Whether it is laid out in row-major order. */
@@ -73,13 +75,17 @@ export function isPlain({ shape, strides, size, flags }: Layout): boolean {
 /** Strides without gaps that keep the view's order of dims in memory. */
 export function denseStrides(view: View): Shape {
   if (isPlain(view) || repeatsElements(view)) return contiguousStrides(view.shape);
-  const strides = view.shape.slice();
-  let stride = 1;
-  for (const dim of [...view.shape.keys()].sort((a, b) => view.strides[a] - view.strides[b] || b - a)) {
-    strides[dim] = stride;
-    stride *= view.shape[dim];
+  const { shape, strides } = view;
+  const dense = shape.slice();
+  for (let dim = 0; dim < shape.length; dim++) {
+    let stride = 1;
+    for (let other = 0; other < shape.length; other++) {
+      const isFaster = strides[other] < strides[dim] || (strides[other] === strides[dim] && other > dim);
+      if (isFaster) stride *= shape[other];
+    }
+    dense[dim] = stride;
   }
-  return strides;
+  return dense;
 }
 
 export function repeatsElements({ shape, strides, size }: View): boolean {

@@ -139,3 +139,26 @@ deviceTest('bad parameters and options are refused before fn runs', (t, device) 
   assertInvalid(t, () => ws.parameter(zeros([2], 'int32')), /^parameter: expected the dtype of value/);
   assertInvalid(t, () => ws.parameter(ws.detach(w.value)), /^parameter: .* view from detach/);
 });
+
+deviceTest('a list of parameters that has changed since the last call is checked again', async (t, device) => {
+  const make = (value) => ws.parameter(ws.full([2], value, { device }));
+  const parameters = [make(1)];
+  const run = () =>
+    ws.gradients(parameters, () => parameters.map(({ value }) => sumOfSquares(value)).reduce((a, b) => ws.add(a, b)));
+  const grads = () => Promise.all(parameters.map(({ grad }) => grad.toArray()));
+  for (const [change, expected] of [
+    [() => undefined, [2]],
+    [() => parameters.push(make(2)), [2, 4]],
+    [() => (parameters[0].value = make(3).value), [6, 4]],
+    [() => (parameters[1].grad = make(0).grad), [6, 4]],
+  ]) {
+    change();
+    run();
+    t.deepEqual(
+      await grads(),
+      expected.map((value) => [value, value]),
+    );
+  }
+  parameters[1].grad.dispose();
+  t.throws(run, { code: 'ERR_DISPOSED', message: /parameters\[1\]\.grad/ });
+});
