@@ -14,15 +14,10 @@ if ((${#missing[@]})); then
   "${as_root[@]}" apt-get install -qq --yes --no-install-recommends "${missing[@]}"
 fi
 
-# from_conda_forge FOLDER FILE PACKAGE...
-from_conda_forge() {
-  [[ -e .cache/$1/$2 ]] ||
-    micromamba create --yes --quiet --prefix "$PWD/.cache/$1" --override-channels --channel conda-forge "${@:3}"
-}
-from_conda_forge tools bin/ruff ruff=0.16 actionlint=1.7
-from_conda_forge nvrtc lib/libnvrtc.so.12 cuda-nvrtc=12.9
+scripts/conda-forge.sh "$PWD/.cache/tools" bin/ruff ruff=0.16 actionlint=1.7
+scripts/conda-forge.sh "$PWD/.cache/nvrtc" lib/libnvrtc.so.12 cuda-nvrtc=12.9
 for version in 20 22 24; do
-  [[ $(node --version) == v$version.* ]] || from_conda_forge "node-$version" bin/node "nodejs=$version"
+  [[ $(node --version) == v$version.* ]] || scripts/conda-forge.sh "$PWD/.cache/node-$version" bin/node "nodejs=$version"
 done
 command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]] || scripts/prebuild/toolchain.sh "$PWD/.cache/toolchain"
 

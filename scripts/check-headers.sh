@@ -8,8 +8,7 @@ headers=$PWD/.cache/nvidia-headers
 if [[ ! -d $headers ]]; then
   # NCCL's header comes only with its library. 2.26 is the oldest version that warpstep takes, and a small one.
   rm -rf "$headers.partial"
-  micromamba create --yes --no-deps --prefix "$headers.partial" --override-channels --channel conda-forge \
-    libcublas-dev=12 libcudnn-dev=9 cuda-nvrtc-dev=12 nccl=2.26 >/dev/null
+  scripts/conda-forge.sh "$headers.partial" include --no-deps libcublas-dev=12 libcudnn-dev=9 cuda-nvrtc-dev=12 nccl=2.26
   mkdir "$headers.partial/headers"
   find "$headers.partial"/{include,targets} -name '*.h' -exec cp --dereference {} "$headers.partial/headers" \;
   mv "$headers.partial/headers" "$headers"

@@ -5,8 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 toolkit=.cache/cuda-12.0
-[[ -x $toolkit/bin/nvcc ]] || micromamba create --yes --quiet --prefix "$PWD/$toolkit" --override-channels \
-  --channel conda-forge cuda-nvcc=12.0 gxx_linux-64=12
+scripts/conda-forge.sh "$PWD/$toolkit" bin/nvcc cuda-nvcc=12.0 gxx_linux-64=12
 
 mkdir -p $toolkit/objects
 # shellcheck disable=SC2016
