@@ -57,8 +57,10 @@ async function check(t, device, dtype, layout, { shape, weight: weightShape, bia
     ...(bias && { bias: ws.parameter(makeTensor(bias, { dtype, device, offset: layout.offset })) }),
   };
   const upstream = place(dy, outShape);
+  const convolve = () =>
+    ws.conv2d(parameters.x.value, parameters.weight.value, { ...options, bias: parameters.bias?.value });
   const { y } = ws.gradients(Object.values(parameters), () => {
-    const y = ws.conv2d(parameters.x.value, parameters.weight.value, { ...options, bias: parameters.bias?.value });
+    const y = convolve();
     return { y, loss: withUpstream(y, upstream) };
   });
 
@@ -77,7 +79,9 @@ async function check(t, device, dtype, layout, { shape, weight: weightShape, bia
   // Where cuDNN cannot fuse the bias, the product is rounded before it is added.
   const product = reference.conv2d(x, shape, weight, weightShape, options);
   const unfused = (i) => (bias && device !== 'cpu' ? (epsilon(dtype) / 2) * Math.abs(product[i]) : 0);
-  await close('y', y, options.activation ? linear.map((value) => Math.max(value, 0)) : linear, sizes, unfused);
+  const result = options.activation ? linear.map((value) => Math.max(value, 0)) : linear;
+  await close('y', y, result, sizes, unfused);
+  await close('y without a tape', convolve(), result, sizes, unfused);
 
   const actual = await y.read();
   const gated = options.activation ? dy.map((value, i) => (actual[i] > 0 ? value : 0)) : dy;
@@ -120,6 +124,43 @@ for (const dtype of FLOAT_DTYPES) {
     t.true((await ws.conv2d(x, ws.full([64, 64, 3, 3], 1, { dtype, device }), options).read()).every(Number.isNaN));
   });
 }
+
+// Enough tiles for Winograd's kernel on any card, with the last tiles and channels of each block left over.
+const TILED = { shape: [2, 17, 75, 77], weight: [19, 17, 3, 3] };
+
+for (const [layout, options] of [
+  [{}, { padding: [0, 3], bias: true, activation: 'relu' }],
+  [{ order: CHANNELS_LAST }, { padding: 1, shape: [2, 17, 53, 55], weight: [67, 17, 3, 3] }],
+]) {
+  gpuTest(`float32: many 3 × 3 tiles in ${JSON.stringify(layout)}`, (t, device) =>
+    check(t, device, 'float32', layout, { ...TILED, ...options }),
+  );
+}
+
+gpuTest(
+  'float32: among many 3 × 3 tiles, a NaN stays in its windows and whole numbers are exact',
+  async (t, device) => {
+    const x = ws.full(TILED.shape, 3, { device });
+    for (const [row, column] of [
+      [10, 10],
+      [21, 30],
+      [40, 51],
+      [61, 61],
+    ])
+      x.slice(0, 1)
+        .slice(1, 5, 6)
+        .slice(2, row, row + 1)
+        .slice(3, column, column + 1)
+        .fill(NaN);
+    const y = await ws.conv2d(x, ws.full(TILED.weight, 5, { device })).read();
+    t.is(y.filter(Number.isNaN).length, 4 * 9 * 19);
+    t.true(y.every((sum) => Number.isNaN(sum) || sum === 3 * 5 * 9 * 17));
+  },
+);
+
+gpuTest('a 16-bit NCHW image that is not tiny goes through channels-last', (t, device) =>
+  check(t, device, 'bfloat16', {}, { shape: [2, 13, 33, 31], weight: [19, 13, 3, 3], padding: 1, bias: true }),
+);
 
 deviceTest('float32 keeps the bits that TF32 would drop', async (t, device) => {
   const value = 1 + 2 ** -12;

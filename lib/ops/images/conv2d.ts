@@ -144,7 +144,7 @@ export const conv2d = defineOp(
     };
     const shape = [input.shape[0], outputs, ...expectOutputPixels(OP, input.shape, windows)];
     const strides = imageStrides(shape, isChannelsLast(input));
-    const convolver = new Convolver(input, filter.shape, shape, windows, groups);
+    const convolver = new Convolver(input, filter.shape, shape, windows, groups, !operands.tracked);
     const tooLarge = [convolver.x, convolver.weight, convolver.y].find(
       (form) => Math.max(sizeOf(form.shape), sizeOf(form.given)) > MAX_ELEMENTS,
     );

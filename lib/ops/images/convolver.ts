@@ -3,7 +3,7 @@ import { native } from '../../runtime/addon.js';
 import { CPU } from '../../runtime/device.js';
 import { codesOf } from '../../runtime/enums.js';
 import { BYTES, type DType } from '../../tensor/dtype.js';
-import { roundUp, sameShape, type Shape } from '../../tensor/shape.js';
+import { roundUp, sameShape, type Shape, sizeOf } from '../../tensor/shape.js';
 import { isLaidOut, optionalSlot, restride, slot, type View } from '../../tensor/view.js';
 import type { Launch } from '../launch.js';
 import { PIXELS_AS_ONE, widenedColumns, widenImage, WideWeight } from './widening.js';
@@ -13,6 +13,7 @@ const PASSES = codesOf('ConvolutionPass', ['forward', 'inputGradient', 'weightGr
 // Tensor cores read 16-bit channels eight at a time.
 const CHANNEL_MULTIPLE = 8;
 const CHANNELS_OF_A_COLOUR = 4;
+const FEW_PRODUCTS = 2 ** 22;
 
 /** How the kernels see one of the tensors. */
 export interface Form {
@@ -37,12 +38,16 @@ export class Convolver {
   readonly #channelsLast: boolean;
   readonly #widens: boolean;
 
-  constructor(x: View, weight: Shape, y: Shape, windows: Windows, groups: number) {
-    const narrow = BYTES[x.dtype] === 2;
+  constructor(x: View, weight: Shape, y: Shape, windows: Windows, groups: number, forwardOnly: boolean) {
+    const onCpu = x.storage.place === CPU;
+    // Copies into the tensor cores' form would take longer to launch than a tiny convolution takes without them.
+    // cuDNN's gradients in NCHW can sum in 16 bits, and do not say so.
+    const staysNchw = forwardOnly && !onCpu && !isChannelsLast(x) && (sizeOf(y) * sizeOf(weight)) / y[1] < FEW_PRODUCTS;
+    const narrow = BYTES[x.dtype] === 2 && !staysNchw;
     this.#dtype = x.dtype;
     this.#groups = groups;
     // cuDNN has float64 only in NCHW, and transposes 16-bit NCHW itself, for each pass.
-    this.#channelsLast = x.storage.place === CPU || narrow || (x.dtype === 'float32' && isChannelsLast(x));
+    this.#channelsLast = onCpu || narrow || (x.dtype === 'float32' && isChannelsLast(x));
 
     const [batch, inputs, height, width] = x.shape;
     const pads = narrow && groups === 1;

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "cuda/images/cudnn_graph.h"
+#include "cuda/images/winograd.h"
 #include "cuda/runtime/stream.h"
 
 namespace warpstep {
@@ -29,7 +30,7 @@ bool isExact(const Descriptor& engine, DType dtype) {
   using Note = Cudnn::NumericalNote;
   const auto notes = engine.get<Note>(Attribute::EngineNumericalNotes, Type::NumericalNote, kMostNotes);
   return std::none_of(notes.begin(), notes.end(), [&](Note note) {
-    // Tensor cores would round float32 to TF32. The two transforms lose digits, and spread a NaN beyond its windows.
+    // Tensor cores would round float32 to TF32. cuDNN's two transforms spread a NaN beyond its windows.
     return note == Note::Nondeterministic || note == Note::DownConvertInputs ||
            note == Note::ReducedPrecisionReduction || note == Note::Fft || note == Note::Winograd ||
            (note == Note::TensorCore && dtype == DType::Float32);
@@ -134,12 +135,15 @@ class Planners {
 
 int cudnnVersion() { return int(Cudnn::load().getVersion()); }
 
-bool canFuse(Stream& stream, const Convolution& op) { return Planners::of(stream).planFor(op).has_value(); }
+bool canFuse(Stream& stream, const Convolution& op) {
+  return suitsWinograd(stream, op) || Planners::of(stream).planFor(op).has_value();
+}
 
 }  // namespace cuda
 
 void Convolution::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
+  if (suitsWinograd(stream, *this)) return convolveByWinograd(stream, *this);
   Planner& planner = Planners::of(stream);
   auto& plan = planner.planFor(*this);
   if (!plan) throw Error("ERR_CUDA", "conv2d: cuDNN has no deterministic engine for this dtype and shape on this GPU");

@@ -12,11 +12,17 @@ for (const dtype of FLOATS) {
       );
       for (const options of [{ size: 3, stride: 2, padding: 1 }, { size: 2 }, { size: 17 }])
         ws.gradients([x], () => ws.sum(ws.maxPool2d(x.value, options)));
-      // Only 16-bit convolutions launch kernels of warpstep's own.
+      // Of small convolutions, only 16-bit ones launch kernels of warpstep's own.
       if (dtype !== 'bfloat16') continue;
       ws.gradients([x, weight, bias], () =>
         ws.sum(ws.conv2d(x.value, weight.value, { bias: bias.value, stride: 2, activation: 'relu' })),
       );
     }
   }
+}
+
+// Winograd's kernel, for the result and for x's gradient.
+for (const image of [make([2, 17, 75, 77], 'float32'), make([2, 75, 77, 17], 'float32').permute([0, 3, 1, 2])]) {
+  const [x, weight] = [ws.parameter(image), make([19, 17, 3, 3], 'float32')];
+  ws.gradients([x], () => ws.sum(ws.conv2d(x.value, weight, { padding: 1 })));
 }
