@@ -32,6 +32,8 @@ const OP = 'conv2d';
 const OPTIONS = ['stride', 'padding', 'dilation', 'groups', 'activation', 'bias'];
 // cuDNN's limit.
 const MAX_ELEMENTS = 2 ** 31 - 1;
+// With more, cuDNN's weight gradient fills the card, and kernels beside it only compete for its cache.
+const MOST_IMAGES_FOR_SIDE_STREAM = 32;
 
 /** A table of channels, shaped to broadcast over images. */
 const overPixels = (table: View) => restride(table, [table.size, 1, 1], [table.strides[0], 1, 1]);
@@ -99,7 +101,8 @@ function backward(call: Launch, recorded: Recorded, upstream: PendingGradient): 
   };
   // x is saved only for the weight's gradient.
   const inputs = gradients.weight ? [recorded.x, dy, total] : [total];
-  if (own.length > 0 && grads.length === own.length) writeOnSideStream(grads, inputs, writeOwn);
+  const leavesRoom = dy.shape[0] <= MOST_IMAGES_FOR_SIDE_STREAM;
+  if (leavesRoom && own.length > 0 && grads.length === own.length) writeOnSideStream(grads, inputs, writeOwn);
   else writeOwn();
 
   if (!gradients.x) return;
