@@ -17,10 +17,14 @@ struct OneThread {
   }
 };
 
-// In double, since one thread sums the whole row.
-template <class T, bool Focal>
+// Wider than a row's terms, so that many small ones are not lost beside a large one.
+template <class T>
+using RowSum = std::conditional_t<std::is_same_v<T, double>, long double, double>;
+
+template <class T, SoftLoss Loss>
 double softRowLoss(const SoftmaxFocal& op, int64_t row) {
-  return SoftTargetRow<T, double, Focal, SingleClasses<T>, OneThread>(op, {}, row, true).solve(op.gradFactor<double>());
+  SingleClasses<T, double, OneThread> classes(op, {}, row, true);
+  return SoftTargetRow<T, double, Loss, decltype(classes), RowSum<T>>(op, classes).solve(row, op.gradFactor<double>());
 }
 
 // Each returns its row's loss times kSumScale.
@@ -46,7 +50,8 @@ template <class T>
 double computeRow(const SoftmaxFocal& op, int64_t row) {
   using W = Wide<T>;
   if (!op.hasHardLabels())
-    return kSumScale<W> * (op.isCrossEntropy() ? softRowLoss<T, false>(op, row) : softRowLoss<T, true>(op, row));
+    return kSumScale<W> * (op.isCrossEntropy() ? softRowLoss<T, SoftLoss::CrossEntropy>(op, row)
+                                               : softRowLoss<T, SoftLoss::Focal>(op, row));
   const int32_t label = op.labelOf(row);
   const int64_t start = op.startOf(row);
   const auto x = [&, logits = op.logitsOf<T>(start, row)](int64_t i) { return convert<W>(logits[i * op.inner]); };
@@ -54,8 +59,7 @@ double computeRow(const SoftmaxFocal& op, int64_t row) {
   SoftmaxRow<W> solved{};
   if (label >= 0) {
     W max = -INFINITY;
-    // Wider than the terms, so that many small ones are not lost beside a large one.
-    std::conditional_t<std::is_same_v<W, double>, long double, double> others = 0;
+    RowSum<T> others = 0;
     if (!op.givenProbabilities) {
       for (int64_t i = 0; i < op.classes; ++i) max = std::max(max, x(i));
       for (int64_t i = 0; i < op.classes; ++i) others += i == label ? 0 : fast::exp(x(i) - max);

@@ -30,6 +30,7 @@ function randomTargets(kind, random, { rows, classes, soft, ignoreIndex }) {
  * The logits are [outer, classes, inner], with dim 1.
  * - layout: 'planes' is row-major, and 'rows' channels-last, with `padding` elements after each row
  * - soft: the dtype of soft targets
+ * - reach: the largest magnitude of a logit
  * - flags: inPlace, weighted, perLoss (an upstream gradient for each loss), perSample (a normalizer for each)
  */
 export async function checkClassLoss(t, kind, device, sample) {
@@ -44,9 +45,9 @@ export async function checkClassLoss(t, kind, device, sample) {
   const swapped = (tensor) => (tensor.shape.length === 3 ? tensor.transpose(1, 2) : tensor);
   const placement = { shape: [outer, inner, classes], order: layout === 'planes' ? [0, 2, 1] : [0, 1, 2], device };
   const spread = (count, low, high) => Array.from({ length: count }, () => random.uniform(low, high));
-  const probabilities = options.input === 'probabilities';
+  const [probabilities, reach] = [options.input === 'probabilities', sample.reach ?? 6];
   const values = castValues(
-    spread(rows * classes, ...(probabilities ? [0.01 / classes, 1 / classes] : [-6, 6])),
+    spread(rows * classes, ...(probabilities ? [0.01 / classes, 1 / classes] : [-reach, reach])),
     dtype,
   );
   const stored = (padding ? makeTensor : fenced)(values, { ...placement, dtype, offset, padding });

@@ -1,4 +1,4 @@
-// On a GPU a block takes each of these rows: whole in shared memory up to about 113 KB, and in part beyond that.
+// On a GPU a block or a cluster of blocks takes each of these rows, and keeps as much as fits in shared memory.
 import { deviceTest } from '../helpers/devices.mjs';
 import { checkFocal, focalVariation, PLACEMENTS, randomFocal } from '../helpers/focal-cases.mjs';
 import { bytesPerElement, FLOAT_DTYPES } from '../reference/cast.mjs';

@@ -9,27 +9,9 @@
 
 namespace warpstep {
 
-// A row is read in units of up to kLength classes. This is the plainest way: one class at a time, in any layout.
-template <class T>
-struct SingleClasses {
-  static constexpr int kLength = 1;
-  struct Span {
-    int first, count;
-  };
-  int units;
-  int64_t stride;
-
-  WS_INLINE SingleClasses(const SoftmaxFocal& op, const T* /*row*/) : units(int(op.classes)), stride(op.inner) {}
-  WS_INLINE Span span(int unit) const { return {unit, 1}; }
-  template <class W>
-  WS_INLINE static void load(Dense array, int64_t first, int /*count*/, W (&values)[1]) {
-    values[0] = Floats::load<W>(array.data, array.dtype, first);
-  }
-  template <class W>
-  WS_INLINE static void store(T* to, int /*count*/, const W (&values)[1]) {
-    *to = convert<T>(values[0]);
-  }
-};
+// In cross entropy on logits s_c is t_c, so the pass that sums the powers gives the loss too. Squared is γ = 2 on
+// logits.
+enum class SoftLoss { CrossEntropy, Squared, Focal };
 
 template <class W>
 struct Largest {
@@ -51,9 +33,9 @@ struct SplitSum {
   WS_INLINE SplitSum operator+(SplitSum other) const { return {top + other.top, rest + other.rest}; }
 };
 
+// The sums of one pass: of exp(x - max), of the terms' slopes, and of their losses.
 template <class W>
 struct RowSums {
-  // Of exp(x - max), and of the terms' slopes.
   SplitSum<W> powers, slopes;
   W loss = 0;
 
@@ -62,164 +44,173 @@ struct RowSums {
   }
 };
 
-// Without Focal, it is cross entropy on logits. There s_c is t_c, so the pass that sums the powers gives the loss too.
-// A Team is the threads that share the row. It has `member`, `size`, and `sum(value)`, which all of them call.
-template <class T, class W, bool Focal, class Units, class Team>
+template <class W>
+WS_INLINE W smoothed(const SoftmaxFocal& op, W target) {
+  return op.targetShare.as<W>() * target + op.evenShare.as<W>();
+}
+
+// A row's classes in any layout, read one at a time. A Team is the threads that share the row and take its classes in
+// turn. It has `member`, `size`, and `sum(value)`, which all of them call.
+template <class T, class W, class Team>
+struct SingleClasses {
+  static constexpr bool kMayBeProbabilities = true;
+  static constexpr int32_t kNoLabel = INT32_MAX;
+  const SoftmaxFocal& op;
+  Team team;
+  const T* logits;
+  T* grad;
+  Dense targets;
+  int64_t stride;
+  int count;
+  // Negative for a row that is ignored or does not exist.
+  int32_t label;
+
+  // A row that does not exist has no classes, and only takes part in the team's sums.
+  WS_INLINE SingleClasses(const SoftmaxFocal& op, const Team& team, int64_t row, bool exists)
+      : op(op), team(team), stride(op.inner), count(exists ? int(op.classes) : 0) {
+    const int64_t start = op.startOf(row);
+    logits = op.logitsOf<T>(start, row), grad = op.gradOf<T>(start, row),
+    targets = op.targets ? op.targets.from(start) : Dense{};
+    label = !exists ? -1 : op.targets ? kNoLabel : op.labelOf(row);
+  }
+
+  WS_INLINE bool isIgnored() const { return label < 0; }
+  WS_INLINE bool leads() const { return count > 0 && team.member == 0; }
+
+  WS_INLINE W findLargest() {
+    Largest<W> largest;
+    forEach<false>([&](W x, W, bool) { largest = largest + Largest<W>{x}; });
+    return team.sum(largest).value;
+  }
+
+  // Calls visit(logit, target, mayBeTop) for this member's classes, unless the row is ignored.
+  template <bool WithTargets, class Visit>
+  WS_INLINE void forEach(Visit visit) const {
+#pragma unroll 1
+    for (int column = team.member; !isIgnored() && column < count; column += team.size)
+      visit(convert<W>(logits[column * stride]), WithTargets ? targetAt(column) : W(0), true);
+  }
+
+  // A member reads only the logits that it overwrites, so the gradient may go in their place.
+  template <class GradientOf>
+  WS_INLINE void writeGradient(GradientOf gradientOf) const {
+#pragma unroll 1
+    for (int column = team.member; column < count; column += team.size) {
+      const W x = convert<W>(logits[column * stride]);
+      grad[column * stride] = convert<T>(isIgnored() ? W(0) : gradientOf(x, targetAt(column), true));
+    }
+  }
+
+  WS_INLINE W targetAt(int column) const {
+    const W own = op.targets ? Floats::load<W>(targets.data, targets.dtype, column * stride) : W(column == label);
+    return smoothed(op, own) * op.weights.of<W>(column);
+  }
+};
+
+// Classes has the methods of SingleClasses. It may pass `mayBeTop` as false for all but one of the largest logits: a
+// class that ties for the top has p ≤ 1/2, and needs no care. Terms are computed in W, and added up in Sum.
+template <class T, class W, SoftLoss Loss, class Classes, class Sum = W>
 class SoftTargetRow {
  public:
-  // A row that does not exist only takes part in the team's sums.
-  WS_INLINE SoftTargetRow(const SoftmaxFocal& op, const Team& team, int64_t row, bool exists)
-      : op_(op),
-        team_(team),
-        row_(exists ? row : 0),
-        start_(op.startOf(row_)),
-        units_(op, op.grad ? op.gradOf<T>(start_, row_) : op.logitsOf<T>(start_, row_)),
-        exists_(exists),
-        label_(!exists      ? -1
-               : op.targets ? kNoLabel
-                            : op.labelOf(row)) {}
+  WS_INLINE SoftTargetRow(const SoftmaxFocal& op, Classes& classes) : op_(op), classes_(classes) {}
 
-  // Writes the row's results, and returns its loss.
-  WS_INLINE W solve(W gradFactor) {
-    Largest<W> largest;
-    forEachClass<false>([&](W x, W) { largest = largest + Largest<W>{x}; });
-    max_ = team_.sum(largest).value;
+  // Writes the row's results, and returns its loss in the thread that leads.
+  WS_INLINE W solve(int64_t row, W gradFactor) {
+    max_ = classes_.findLargest();
 
-    RowSums<W> sums;
-    forEachClass<!Focal>([&](W x, W target) {
-      sums.powers.add(x == max_, fast::exp(x - max_));
-      if (!Focal) sums.slopes.add(x == max_, target);
+    RowSums<Sum> sums;
+    classes_.template forEach<!kFocal>([&](W x, W target, bool mayBeTop) {
+      const W gap = max_ - x;
+      sums.powers.add(mayBeTop && x == max_, fast::exp(-gap));
+      if (!kFocal) sums.slopes.add(mayBeTop && x == max_, target);
       // A masked class that has no target must not give 0 × ∞.
-      if (!Focal && target != 0) sums.loss += target * (max_ - x);
+      if (!kFocal && target != 0) sums.loss += target * gap;
     });
-    sums = team_.sum(sums);
+    if constexpr (kFocal)
+      sums.powers = classes_.team.sum(sums.powers);
+    else
+      sums = classes_.team.sum(sums);
     hasOneTop_ = sums.powers.top == 1;
-    others_ = sums.powers.rest + (sums.powers.top - 1);
+    others_ = W(sums.powers.rest + (sums.powers.top - 1));
     inverseTotal_ = fast::reciprocal(1 + others_);
     logTotal_ = others_ < 1 ? fast::log1pUnit(others_) : fast::log(1 + others_);
-    if constexpr (Focal)
-      sums = sumFocalTerms();
+    scaledLogTotal_ = logTotal_ * inverseTotal_;
+    if (Loss == SoftLoss::Squared && !op_.grad)
+      sumFocalTerms<false>(sums);
+    else if (kFocal)
+      sumFocalTerms<true>(sums);
     else
       sums.loss += (sums.slopes.top + sums.slopes.rest) * logTotal_;
-    if (!exists_) return 0;
 
-    const W weight = op_.alpha.template as<W>() * op_.template sampleFactor<W>(row_);
-    const W loss = label_ < 0 ? W(0) : weight * sums.loss;
-    if (!op_.reduced && team_.member == 0) op_.loss.template as<Wide<T>>()[row_] = Wide<T>(loss);
-    if (op_.grad) writeGradient(sums.slopes, weight * gradFactor * op_.template upstreamAt<W>(row_));
+    const W weight = op_.alpha.template as<W>() * op_.template sampleFactor<W>(row);
+    const W loss = classes_.isIgnored() || !classes_.leads() ? W(0) : weight * W(sums.loss);
+    if (!op_.reduced && classes_.leads()) op_.loss.template as<Wide<T>>()[row] = Wide<T>(loss);
+    if (op_.grad)
+      writeGradient({W(sums.slopes.top), W(sums.slopes.rest)}, weight * gradFactor * op_.template upstreamAt<W>(row));
     return loss;
   }
 
  private:
-  static constexpr int N = Units::kLength, kNoLabel = INT32_MAX;
+  static constexpr bool kFocal = Loss != SoftLoss::CrossEntropy;
 
-  struct Unit {
-    int first, count;
-    // Targets are smoothed and weighted. Past `count`, classes are masked and have none.
-    W logits[N], targets[N];
+  struct TermSums {
+    SplitSum<Sum> slopes;
+    Sum loss = 0;
+    WS_INLINE TermSums operator+(TermSums other) const { return {slopes + other.slopes, loss + other.loss}; }
   };
 
-  template <bool WithTargets>
-  WS_INLINE Unit read(int index) const {
-    const auto span = units_.span(index);
-    const int64_t place = span.first * units_.stride;
-    Unit unit{span.first, span.count, {}, {}};
-    Units::load(Dense{const_cast<T*>(op_.template logitsOf<T>(start_, row_)), dtypeOf<T>()}, place, unit.count,
-                unit.logits);
-    const W share = op_.targetShare.template as<W>(), even = op_.evenShare.template as<W>();
-    if (WithTargets && op_.targets) {
-      Units::load(op_.targets, start_ + place, unit.count, unit.targets);
-      forEachPlace([&](int j) { unit.targets[j] = share * unit.targets[j] + even; });
-    } else if (WithTargets) {
-      forEachPlace([&](int j) { unit.targets[j] = j == label_ - unit.first ? share + even : even; });
-    }
-    if (WithTargets && op_.weights.values) {
-      W weights[N];
-      Units::load(op_.weights.values, unit.first, unit.count, weights);
-      forEachPlace([&](int j) { unit.targets[j] *= weights[j]; });
-    }
-    if (unit.count < N) {
-      forEachPlace([&](int j) {
-        if (j >= unit.count) unit.logits[j] = -INFINITY, unit.targets[j] = 0;
-      });
-      // Keeps this a branch, where selects would cost every unit.
-      asm volatile("");
-    }
-    return unit;
+  WS_INLINE bool hasLogits() const {
+    return Loss != SoftLoss::Focal || !Classes::kMayBeProbabilities || !op_.givenProbabilities;
   }
-
-  template <class Visit>
-  WS_INLINE static void forEachPlace(Visit visit) {
-#pragma unroll
-    for (int j = 0; j < N; ++j) visit(j);
-  }
-
-  // Calls visit(logit, target) for this member's classes, unless the row is ignored.
-  template <bool WithTargets, class Visit>
-  WS_INLINE void forEachClass(Visit visit) const {
-#pragma unroll 1
-    for (int index = team_.member; label_ >= 0 && index < units_.units; index += team_.size) {
-      const Unit unit = read<WithTargets>(index);
-      forEachPlace([&](int j) { visit(unit.logits[j], unit.targets[j]); });
-    }
-  }
-
-  // Given probabilities are only ever read as single classes.
-  WS_INLINE bool hasLogits() const { return !Focal || N > 1 || !op_.givenProbabilities; }
-  WS_INLINE W probabilityOf(W x) const { return hasLogits() ? fast::exp(x - max_) * inverseTotal_ : x; }
+  WS_INLINE W probabilityOf(W x) const { return hasLogits() ? fast::exp(-(max_ - x)) * inverseTotal_ : x; }
   // 1 - p
-  WS_INLINE W complementOf(W x, W p) const {
-    return x == max_ && hasLogits() ? others_ * inverseTotal_ : p > 1 ? W(0) : 1 - p;
+  WS_INLINE W complementOf(W p, bool isTop) const {
+    return !hasLogits() ? (p > 1 ? W(0) : 1 - p) : isTop ? others_ * inverseTotal_ : 1 - p;
   }
 
-  WS_INLINE LossTerm<W> focalTerm(W x, W target) const {
-    const W p = probabilityOf(x), surprise = hasLogits() ? (max_ - x) + logTotal_ : W(0) - log(x);
-    const auto term =
-        detail::softmaxFocalRow<W>(p, complementOf(x, p), surprise, 1, op_.gamma.template as<W>(), target, 1);
-    return {target == 0 ? W(0) : term.loss, target == 0 ? W(0) : term.other};
+  // The loss is for a target other than 0. Squared leaves it times `inverseTotal_`, which saves a multiplication.
+  WS_INLINE LossTerm<W> focalTerm(W x, W target, bool isTop) const {
+    const W p = probabilityOf(x), q = complementOf(p, isTop);
+    if constexpr (Loss == SoftLoss::Squared) {
+      const W gap = max_ - x, surprise = gap * inverseTotal_ + scaledLogTotal_;
+      // -p log p is under 0.4, and saturating it turns a masked class's 0 × ∞ into 0.
+      return {target * q * q * surprise, target * q * (q + 2 * fast::saturate(fast::exp(-gap) * surprise))};
+    } else {
+      const W surprise = hasLogits() ? (max_ - x) + logTotal_ : W(0) - log(x);
+      const auto term = detail::softmaxFocalRow<W>(p, q, surprise, 1, op_.gamma.template as<W>(), target, 1);
+      return {term.loss, target == 0 ? W(0) : term.other};
+    }
   }
 
-  WS_INLINE RowSums<W> sumFocalTerms() const {
-    RowSums<W> sums;
-    forEachClass<true>([&](W x, W target) {
-      const LossTerm<W> term = focalTerm(x, target);
-      sums.loss += term.loss;
-      sums.slopes.add(x == max_, term.slope);
+  template <bool WithSlopes>
+  WS_INLINE void sumFocalTerms(RowSums<Sum>& into) const {
+    TermSums sums;
+    classes_.template forEach<true>([&](W x, W target, bool mayBeTop) {
+      const LossTerm<W> term = focalTerm(x, target, mayBeTop && x == max_);
+      if (target != 0) sums.loss += term.loss;
+      if (WithSlopes) sums.slopes.add(mayBeTop && x == max_, term.slope);
     });
-    return team_.sum(sums);
+    sums = classes_.team.sum(sums);
+    into.slopes = sums.slopes, into.loss = Loss == SoftLoss::Squared ? sums.loss * (1 + others_) : sums.loss;
   }
 
-  // A member reads only the logits that it overwrites, so the gradient may go in their place.
   WS_INLINE void writeGradient(SplitSum<W> slopes, W factor) const {
     const W all = slopes.top + slopes.rest, topChance = probabilityOf(max_);
-    // Classes that tie for the top have p ≤ 1/2, and need no care.
-    const W topLogit = hasOneTop_ ? max_ : W(NAN),
-            topSlope = topChance * slopes.rest - complementOf(max_, topChance) * slopes.top;
-#pragma unroll 1
-    for (int index = team_.member; index < units_.units; index += team_.size) {
-      const Unit unit = read<true>(index);
-      W grads[N] = {};
-      if (label_ >= 0) {
-        forEachPlace([&](int j) {
-          const W x = unit.logits[j], own = Focal ? focalTerm(x, unit.targets[j]).slope : unit.targets[j];
-          const W slope = probabilityOf(x) * all - own;
-          grads[j] = factor * (x == topLogit ? topSlope : slope);
-        });
-      }
-      Units::store(op_.template gradOf<T>(start_, row_) + unit.first * units_.stride, unit.count, grads);
-    }
+    const W perPower = all * inverseTotal_,
+            topSlope = topChance * slopes.rest - complementOf(topChance, true) * slopes.top;
+    classes_.writeGradient([&](W x, W target, bool mayBeTop) {
+      const bool isTop = mayBeTop && x == max_;
+      const W own = kFocal ? focalTerm(x, target, isTop).slope : target;
+      const W slope = hasLogits() ? fast::exp(-(max_ - x)) * perPower - own : x * all - own;
+      return factor * (isTop && hasOneTop_ ? topSlope : slope);
+    });
   }
 
   const SoftmaxFocal& op_;
-  const Team team_;
-  const int64_t row_, start_;
-  const Units units_;
-  const bool exists_;
-  // Negative for a row that is ignored.
-  const int32_t label_;
+  Classes& classes_;
   bool hasOneTop_ = false;
   // `others_` is Σ exp(x - max) - 1.
-  W max_ = 0, others_ = 0, inverseTotal_ = 0, logTotal_ = 0;
+  W max_ = 0, others_ = 0, inverseTotal_ = 0, logTotal_ = 0, scaledLogTotal_ = 0;
 };
 
 }  // namespace warpstep

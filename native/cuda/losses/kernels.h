@@ -9,6 +9,7 @@ namespace warpstep::cuda {
 bool launchOnShortRows(Stream& stream, const SigmoidFocal& op);
 bool launchOnShortRows(Stream& stream, const SoftmaxFocal& op);
 bool launchOnPlanes(Stream& stream, const SoftmaxFocal& op);
+bool launchOnSoftRows(Stream& stream, const SoftmaxFocal& op);
 
 void launchOnPlanes(Stream& stream, const SigmoidFocal& op);
 // For rows of neighbouring classes, with a loss or an upstream gradient for each element.

@@ -197,101 +197,6 @@ __global__ void __launch_bounds__(kThreads) sigmoidFocalPlanes(SigmoidFocal op, 
   if (op.reduced) total.add(op, sum);
 }
 
-// What a member knows of a row.
-template <class W>
-struct RowPart {
-  ExpSum<W> others;
-  // 0 in every member but the one that has the label's class.
-  W labelLogit = 0;
-
-  WS_DEVICE RowPart operator+(RowPart other) const { return {others + other.others, labelLogit + other.labelLogit}; }
-};
-
-template <class T, bool Packed>
-__global__ void __launch_bounds__(kThreads) softmaxFocalPlanes(SoftmaxFocal op, Tiling tiling, GridTotal total) {
-  awaitEarlierKernels();
-  using W = Wide<T>;
-  constexpr int N = kStripRows<T>;
-  using Unit = Pack<T, N>;
-  const Team<kThreads> team(tiling.teamShift, true);
-  // This thread's k-th class is in slots[k × kThreads].
-  uint2* const slots = reinterpret_cast<uint2*>(dynamicShared()) + threadIdx.x;
-  const auto slotOf = [&](int column) { return slots + (column >> tiling.teamShift) * kThreads; };
-  const int ownClasses = (int(op.classes) - team.member + team.size - 1) >> tiling.teamShift;
-  const auto forEachCached = [&](auto visit) {
-#pragma unroll 4
-    for (int k = 0; k < ownClasses; ++k) {
-      W values[N];
-      Unit::load(reinterpret_cast<const T*>(slots + k * kThreads)).widen(values);
-      visit(team.member + k * team.size, values);
-    }
-  };
-  const W gradFactor = op.gradFactor<W>();
-  W sum = 0;
-  for (int64_t tile = blockIdx.x; tile < tiling.tiles; tile += gridDim.x) {
-    Strip<T, Packed> strip(op, tiling, team, tile);
-    if constexpr (Packed) {
-      const T* from = op.logits.as<T>() + strip.starts[0] + team.member * op.inner;
-      for (int k = 0; k < ownClasses; ++k, from += team.size * op.inner)
-        __pipeline_memcpy_async(slots + k * kThreads, from, kStripBytes);
-    } else {
-      strip.forEachClass(op, team,
-                         [&](int column, int64_t, const Unit& unit) { *slotOf(column) = bitCast<uint2>(unit); });
-    }
-    strip.readLabels(op);
-    finishStaging();
-
-    // The label's logit is taken out and -∞ left in its place, which keeps a test for it out of the sums. The compiler
-    // takes a unit and an element for different memory, so it is kept from moving them past each other.
-    RowPart<W> parts[N];
-    asm volatile("" ::: "memory");
-#pragma unroll
-    for (int j = 0; j < N; ++j) {
-      if (!strip.hasLabelClass(team, j)) continue;
-      T& cached = reinterpret_cast<T*>(slotOf(strip.labels[j]))[j];
-      parts[j].labelLogit = convert<W>(cached);
-      cached = convert<T>(-INFINITY);
-    }
-    asm volatile("" ::: "memory");
-    forEachCached([&](int, const W(&values)[N]) {
-#pragma unroll
-      for (int j = 0; j < N; ++j) parts[j].others.max = fmax(parts[j].others.max, values[j]);
-    });
-    forEachCached([&](int, const W(&values)[N]) {
-#pragma unroll
-      for (int j = 0; j < N; ++j) parts[j].others.sum += fast::exp(values[j] - parts[j].others.max);
-    });
-
-    SoftmaxRow<W> solved[N] = {};
-    W largest[N];
-#pragma unroll
-    for (int j = 0; j < N; ++j) {
-      const RowPart<W> row = team.sum(parts[j]);
-      largest[j] = fmax(row.others.max, row.labelLogit);
-      if (strip.labels[j] >= 0)
-        solved[j] = op.solveRow<W>(strip.rows[j], strip.labels[j], row.labelLogit, largest[j],
-                                   row.others.relativeTo(largest[j]), gradFactor);
-      if (team.member == 0) sum += kSumScale<W> * solved[j].loss;
-      if (team.member == 0 && !op.reduced && strip.exists[j]) op.loss.as<W>()[strip.rows[j]] = solved[j].loss;
-    }
-
-    if (!op.grad) continue;
-    T* plane = op.grad.as<T>() + team.member * op.inner;
-    forEachCached([&](int column, const W(&values)[N]) {
-      W grads[N];
-#pragma unroll
-      for (int j = 0; j < N; ++j) {
-        const W other = solved[j].other * fast::exp(values[j] - largest[j]);
-        // An ignored row's `label` is 0.
-        grads[j] = strip.isLabelOrIgnored(j, column) ? solved[j].label : other;
-      }
-      strip.store(plane, grads);
-      plane += team.size * op.inner;
-    });
-  }
-  if (op.reduced) total.add(op, sum);
-}
-
 // Calls kernelFor(tag, packed) for the kernel to launch.
 template <class Op, class KernelFor>
 void launchStrips(Stream& stream, const Op& op, bool cachesLogits, KernelFor kernelFor) {
@@ -320,13 +225,6 @@ void launchOnPlanes(Stream& stream, const SigmoidFocal& op) {
     constexpr bool kPacked = decltype(packed)::value;
     return plain ? sigmoidFocalPlanes<WS_TYPE(tag), kPacked, true> : sigmoidFocalPlanes<WS_TYPE(tag), kPacked, false>;
   });
-}
-
-bool launchOnPlanes(Stream& stream, const SoftmaxFocal& op) {
-  if (op.classes > kClassesPerThread * kWarp || op.givenProbabilities) return false;
-  launchStrips(stream, op, true,
-               [](auto tag, auto packed) { return softmaxFocalPlanes<WS_TYPE(tag), decltype(packed)::value>; });
-  return true;
 }
 
 }  // namespace warpstep::cuda

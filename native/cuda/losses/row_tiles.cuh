@@ -29,19 +29,43 @@ struct StagedRow {
   int member, lanes;
 };
 
+// Lanes, of which there are at least 8, store the aligned packs in turn, and one each of the few elements before and
+// after them.
 template <class T>
-WS_DEVICE void storeTile(T* to, const T* tile, int size, int lane) {
+WS_DEVICE void storeTile(T* to, const T* tile, int size, int lane, int lanes = kWarp) {
   constexpr int N = kPackLength<T>;
-  // Lanes store the aligned packs in turn, and one each of the few elements before and after them.
   const int head = min(size, (N - Window<N, int>(to, size).lead) & (N - 1)), end = head + ((size - head) & ~(N - 1));
-  const int single = lane < head ? lane : end + lane - head;
-  if (single < size) to[single] = tile[single];
+  if (lane < head) to[lane] = tile[lane];
+  if (end + lane < size) to[end + lane] = tile[end + lane];
   dispatchOnDevice(isAligned(tile + head), [&](auto inPhase) {
 #pragma unroll 1
-    for (int at = head + (lane - packsIntoLine(to + head)) * N; at < end; at += kWarp * N) {
+    for (int at = head + (lane - packsIntoLine(to + head)) * N; at < end; at += lanes * N) {
       if (at >= head) Pack<T>::template load<decltype(inPhase)::value>(tile + at).store(to + at);
     }
   });
+}
+
+// The checked labels of N rows of a tile, from `row` on, or -1 if they do not exist. They lie in the tile even then.
+template <int N>
+WS_DEVICE void readLabels(const FocalProblem& op, const char* staged, int labelBytes, int row, int64_t firstRow,
+                          bool exist, int32_t (&labels)[N]) {
+  int64_t given[N];
+  const auto read = [&](auto zero) {
+#pragma unroll
+    for (int j = 0; j < N; ++j) given[j] = reinterpret_cast<const decltype(zero)*>(staged)[row + j];
+  };
+  if (labelBytes == 8)
+    read(int64_t{});
+  else if (labelBytes == 4)
+    read(int32_t{});
+  else if (op.labels.values.dtype == DType::UInt8)
+    read(uint8_t{});
+  else if (labelBytes == 2)
+    read(int16_t{});
+  else
+    read(int8_t{});
+#pragma unroll
+  for (int j = 0; j < N; ++j) labels[j] = op.checked(exist ? given[j] : -1, firstRow + row + j);
 }
 
 // A Solver has:
@@ -76,13 +100,14 @@ __global__ void __launch_bounds__(kTileWarps* kWarp, blocksAtOnce(Solver::kBlock
     finishStaging();
     __syncwarp();
     W tileSum = 0;
-    dispatchOnDevice(tiling.plain, [&](auto plain) {
+    // float64 is too slow for the tests to matter.
+    dispatchOnDevice(sizeof(T) < 8 && tiling.plain, [&](auto plain) {
 #pragma unroll 1
       for (int first = 0; first < rows; first += kWarp >> groupShift) {
         const int row = first + (lane >> groupShift);
-        const int64_t rawLabel = Integers::load<int64_t>(labels, op.labels.values.dtype, min(row, rows - 1));
-        const int32_t label = op.checked(row < rows ? rawLabel : -1, firstRow + row);
-        const StagedRow<T> staging{x + row * classes, firstRow + row, label, row < rows, lane & (lanes - 1), lanes};
+        int32_t label[1];
+        readLabels(op, labels, tiling.labelBytes, row, firstRow, row < rows, label);
+        const StagedRow<T> staging{x + row * classes, firstRow + row, label[0], row < rows, lane & (lanes - 1), lanes};
         tileSum += Solver::template solve<decltype(plain)::value>(op, staging, gradFactor);
       }
     });

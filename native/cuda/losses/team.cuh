@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/kernel/reduce.cuh"
-#include "math/fast.h"
 
 namespace warpstep::cuda {
 
@@ -29,7 +28,7 @@ struct Team {
     if (distance == end) return value;
 
     struct alignas(Value) Slot {
-      char bytes[sizeof(Value)];
+      uint32_t words[sizeof(Value) / 4];
     };
     __shared__ Slot slots[Threads];
     slots[threadIdx.x] = bitCast<Slot>(value);
@@ -46,31 +45,5 @@ struct Team {
 inline int shiftToSplit(int64_t units, int perMember, int most = kWarp) {
   return __builtin_ctz(powerOfTwoAtLeast(divideUp(units, perMember), 1, most));
 }
-
-// Σ exp(x - max). The maximum starts finite so that masked classes never meet ∞ - ∞.
-template <class W>
-struct ExpSum {
-  W max = -fast::kLargest<W>, sum = 0;
-
-  WS_DEVICE W relativeTo(W higher) const { return sum * fast::exp(max - higher); }
-
-  template <int N>
-  WS_DEVICE void add(const W (&values)[N]) {
-    W higher = max;
-#pragma unroll
-    for (const W value : values) higher = fmax(higher, value);
-    sum = relativeTo(higher);
-    max = higher;
-#pragma unroll
-    for (const W value : values) sum += fast::exp(value - max);
-  }
-
-  // Symmetric to the bit, so that both lanes of an exchange agree.
-  WS_DEVICE ExpSum operator+(ExpSum other) const {
-    const bool lower = max < other.max;
-    return {fmax(max, other.max),
-            (lower ? sum : other.sum) * fast::exp(-fabs(max - other.max)) + (lower ? other.sum : sum)};
-  }
-};
 
 }  // namespace warpstep::cuda

@@ -13,6 +13,7 @@ function focal(dtype: ws.DType): void {
     const [aligned, shifted] = [make([rows, classes], dtype), make([rows, classes], dtype, 1)];
     ws.softmaxFocalLossWithGrad(aligned, labels, { out: aligned });
     ws.softmaxFocalLossWithGrad(shifted, labels, { reduction: 'none' });
+    ws.softmaxFocalLoss(shifted, labels);
     if (![2, 3, 64, 1001].includes(classes)) continue;
     for (const gamma of [2, 1.5]) {
       ws.sigmoidFocalLossWithGrad(aligned, labels, {
@@ -52,6 +53,18 @@ function planesAndTargets(dtype: ws.DType): void {
   }
 }
 
+function softmaxTiles(dtype: ws.DType): void {
+  for (const pixels of [18_001, 18_002])
+    ws.crossEntropyWithGrad(make([2, 2, pixels], dtype), make([2, pixels], 'uint8'), { dim: 1 });
+  for (const classes of [24, 203, 5001, 20_008, 240_001]) {
+    const logits = make([classes > 5000 ? 2 : 9, classes], dtype);
+    for (const weight of [undefined, make([classes], 'float32')])
+      ws.crossEntropyWithGrad(logits, make([logits.shape[0]], 'int32'), { labelSmoothing: 0.1, weight });
+    ws.crossEntropyWithGrad(logits, logits);
+    ws.softmaxFocalLossWithGrad(logits, logits);
+  }
+}
+
 function pairs(dtype: ws.DType): void {
   for (const offset of [0, 1]) {
     const x = make([301, 7], dtype, offset);
@@ -68,5 +81,6 @@ function pairs(dtype: ws.DType): void {
 for (const dtype of FLOATS) {
   focal(dtype);
   planesAndTargets(dtype);
+  softmaxTiles(dtype);
   pairs(dtype);
 }
