@@ -1,7 +1,7 @@
 // Counter-based random numbers: each value is a function of a seed, the draw's position and the element's index.
 #pragma once
 
-#include "math/fast.h"
+#include "math/box_muller.h"
 #include "math/named_enum.h"
 
 namespace warpstep {
@@ -33,40 +33,54 @@ WS_INLINE RandomWords philox(DrawKey key, uint64_t group) {
   return {{a, b, c, d}};
 }
 
-// SplitMix64's output function.
+// a × b modulo 2^64. A GPU takes three instructions for it as one chain, where the compiler's own form takes four.
+WS_INLINE uint64_t wrappingProduct(uint64_t a, uint64_t b) {
+#ifdef __CUDA_ARCH__
+  uint64_t product;
+  asm("{ .reg .u64 wide; .reg .u32 low, high;"
+      "  mul.wide.u32 wide, %1, %3; mov.b64 {low, high}, wide;"
+      "  mad.lo.u32 high, %1, %4, high; mad.lo.u32 high, %2, %3, high; mov.b64 %0, {low, high}; }"
+      : "=l"(product)
+      : "r"(uint32_t(a)), "r"(uint32_t(a >> 32)), "r"(uint32_t(b)), "r"(uint32_t(b >> 32)));
+  return product;
+#else
+  return a * b;
+#endif
+}
+
+constexpr uint64_t kSplitMixIncrement = 0x9e3779b97f4a7c15;
+
+// SplitMix64's output function, but for its last step.
+WS_INLINE uint64_t nearlyScramble(uint64_t x) {
+  x = wrappingProduct(x ^ x >> 30, 0xbf58476d1ce4e5b9);
+  return wrappingProduct(x ^ x >> 27, 0x94d049bb133111eb);
+}
+
 WS_INLINE uint64_t scramble(uint64_t x) {
-  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  x = nearlyScramble(x);
   return x ^ x >> 31;
 }
 
-template <class W>
-struct NormalPair {
-  W cosine, sine;
-};
-
-// The Box-Muller transform of two fractions, each given by its leading bits.
-WS_INLINE NormalPair<double> boxMullerInDouble(uint64_t radiusBits, uint64_t turnBits) {
-  const double radius = sqrt(-2 * log(double((radiusBits >> 11) + 1) * 0x1p-53));
-  const double angle = 6.283185307179586 * (double(turnBits >> 11) * 0x1p-53);
-  return {radius * cos(angle), radius * sin(angle)};
-}
-
-// The same in float. The fractions come wrapped into [-1/2, 1/2), where one just below 1 keeps its precision.
-// `wrapped` is not 0, and `turn` is in units of 2^-32.
-WS_INLINE NormalPair<float> boxMullerInFloat(float wrapped, int32_t turn) {
-  // The GPU's logarithm has no relative accuracy near 1, so a series stands in for it there.
-  const float series = wrapped * (1 - wrapped * (1.f / 2 - wrapped * (1.f / 3 - wrapped * (1.f / 4))));
-  const float logarithm = fast::log(wrapped < 0 ? 1 + wrapped : wrapped);
-  const float square = -2 * ((wrapped < 0) & (wrapped > -1.f / 32) ? series : logarithm);
-  const float angle = float(turn) * (6.28318531f * 0x1p-32f);
-#ifdef __CUDA_ARCH__
-  float radius;
-  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(radius) : "f"(square));
-  return {radius * __cosf(angle), radius * __sinf(angle)};
-#else
-  return {sqrtf(square) * cosf(angle), sqrtf(square) * sinf(angle)};
-#endif
+// A group of normal values, from two outputs of SplitMix64 each. Without Exact they skip its last step, which moves a
+// fraction by under 2^-31. That is lost in rounding unless the radius's fraction is within 2^-20 of 0 or 1, and then
+// this returns false.
+template <bool Exact, class W>
+WS_INLINE bool drawFromSplitMix(uint64_t state, W* values) {
+  bool isGood = true;
+#pragma unroll
+  for (int i = 0; i < kRandomGroup; ++i, state += 2 * kSplitMixIncrement) {
+    const uint64_t next = state + kSplitMixIncrement;
+    const uint64_t radius = Exact ? scramble(state) : nearlyScramble(state);
+    const uint64_t turn = Exact ? scramble(next) : nearlyScramble(next);
+    if constexpr (sizeof(W) == sizeof(double)) {
+      values[i] = boxMullerInDouble(radius, turn).cosine;
+    } else {
+      const float wrapped = float(int64_t(Exact ? radius | 0x7ff : radius)) * 0x1p-64f;
+      isGood &= Exact || fabsf(wrapped) > 0x1p-20f;
+      values[i] = boxMullerInFloat(wrapped, int32_t(turn >> 32)).cosine;
+    }
+  }
+  return isGood;
 }
 
 // SeededNormal is `randn` with a seed, whose values programs rely on. It takes two SplitMix64 outputs for each.
@@ -77,16 +91,12 @@ template <Distribution Kind, class W>
 WS_INLINE void drawGroup(DrawKey key, uint64_t group, W* values) {
   constexpr bool kDouble = sizeof(W) == sizeof(double);
   if constexpr (Kind == Distribution::SeededNormal) {
-    constexpr uint64_t kIncrement = 0x9e3779b97f4a7c15;
-    uint64_t state = scramble(key.seed + kIncrement) + 2 * kRandomGroup * kIncrement * group;
-#pragma unroll
-    for (int i = 0; i < kRandomGroup; ++i, state += 2 * kIncrement) {
-      const uint64_t radius = scramble(state), turn = scramble(state + kIncrement);
-      if constexpr (kDouble)
-        values[i] = boxMullerInDouble(radius, turn).cosine;
-      else
-        values[i] = boxMullerInFloat(float(int64_t(radius | 0x7ff)) * 0x1p-64f, int32_t(turn >> 32)).cosine;
-    }
+    const uint64_t state = scramble(key.seed + kSplitMixIncrement) + 2 * kRandomGroup * kSplitMixIncrement * group;
+#ifdef __CUDA_ARCH__
+    // A GPU is bound by these shifts and XORs.
+    if (!kDouble && drawFromSplitMix<false>(state, values)) return;
+#endif
+    drawFromSplitMix<true>(state, values);
   } else {
     // A double takes its lower bits from a second block, whose counter no group has.
     const RandomWords high = philox(key, group), low = kDouble ? philox(key, ~group) : RandomWords{};

@@ -75,6 +75,22 @@ deviceTest('randn with a seed gives the values that it always has', async (t, de
   assertClose(t, drawn, [-0.36728540342179883, 0.3271662835920535, 0.13683544326959987], normalTolerance('float64'));
 });
 
+gpuTest('a draw so large that threads take more of it is right at both ends', async (t, device) => {
+  const [size, checked] = [2 ** 25 + 3, 10_000];
+  const drawn = ws.randn([size], { seed: 2, device });
+  for (const first of [0, size - checked]) {
+    const values = await drawn.slice(0, first, first + checked).read();
+    assertClose(t, values, seededNormals(checked, 2, first), normalTolerance('float32'));
+  }
+});
+
+gpuTest('seeded values agree with float64 where the radius is at its extremes too', async (t, device) => {
+  // So many values hold dozens whose fraction is within 2^-20 of 0 or 1.
+  const [single, double] = ['float32', 'float64'].map((dtype) => ws.randn([2 ** 25], { seed: 3, dtype, device }));
+  const { rtol, atol } = normalTolerance('float32');
+  t.true((await ws.max(ws.sub(ws.abs(ws.sub(double, single)), ws.mul(ws.abs(double), rtol))).item()) < atol);
+});
+
 deviceTest('draws have the right moments, and follow neither their neighbours nor each other', async (t, device) => {
   const count = 100_000;
   const generator = new ws.RandomGenerator(1, { device });

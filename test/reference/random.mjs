@@ -48,11 +48,11 @@ function splitMix(state) {
   return second ^ (second >> 31n);
 }
 
-/** `randn` with a seed. */
-export function seededNormals(count, seed) {
+/** `randn` with a seed, from element `first` on. */
+export function seededNormals(count, seed, first = 0) {
   const step = 0x9e3779b97f4a7c15n;
   const start = splitMix(BigInt(seed) + step);
-  const output = (index) => splitMix(start + BigInt(index) * step);
+  const output = (index) => splitMix(start + BigInt(2 * first + index) * step);
   return Array.from({ length: count }, (_, i) => boxMuller(output(2 * i), output(2 * i + 1))[0]);
 }
 
