@@ -69,10 +69,14 @@ template <class T>
 WS_INLINE T power(T x, T exponent) {
   return exponent == 2 ? x * x : exponent == 1 ? x : exponent == 3 ? x * x * x : pow(x, exponent);
 }
-WS_FORMULA(Pow, T x, T exponent) { return power(x, exponent); }
-WS_FORMULA(PowBackward, T grad, T x, T exponent) {
-  return exponent == 0 ? T(0) : grad * (exponent * power(x, exponent - 1));
+// `lowerPower` is x to the power of exponent - 1.
+template <class T>
+WS_INLINE T powerGradient(T grad, T lowerPower, T exponent) {
+  return exponent == 0 ? T(0) : grad * (exponent * lowerPower);
 }
+// The exponent is the same for every element.
+WS_FORMULA(Pow, T x, T exponent) { return power(x, exponent); }
+WS_FORMULA(PowBackward, T grad, T x, T exponent) { return powerGradient(grad, power(x, exponent - 1), exponent); }
 
 WS_FORMULA(Exp, T x) { return exp(x); }
 WS_FORMULA(Log, T x) { return log(x); }
@@ -103,11 +107,17 @@ template <class T>
 WS_INLINE T normalCdf(T x) {
   return T(0.5) + T(0.5) * erf(x * T(M_SQRT1_2));
 }
-WS_FORMULA(Gelu, T x) { return x * normalCdf(x); }
-WS_FORMULA(GeluBackward, T grad, T x) {
-  const T density = T(M_2_SQRTPI * M_SQRT1_2 / 2) * fast::exp(T(-0.5) * x * x);
-  return grad * (normalCdf(x) + x * density);
+constexpr double kNormalPeak = M_2_SQRTPI * M_SQRT1_2 / 2;
+template <class T>
+WS_INLINE T normalDensity(T x) {
+  return T(kNormalPeak) * fast::exp(T(-0.5) * x * x);
 }
+template <class T>
+WS_INLINE T geluGradient(T grad, T x, T cdf, T density) {
+  return grad * (cdf + x * density);
+}
+WS_FORMULA(Gelu, T x) { return x * normalCdf(x); }
+WS_FORMULA(GeluBackward, T grad, T x) { return geluGradient(grad, x, normalCdf(x), normalDensity(x)); }
 
 // (1 + tanh(u)) / 2 is logistic(2u), which is cheaper and does not cancel. Here 2u = x (linear + cubic x²).
 constexpr double kGeluLinear = 2 * M_2_SQRTPI * M_SQRT1_2, kGeluCubic = 0.044715 * kGeluLinear;

@@ -12,8 +12,8 @@ import { BINARY, COMPARISONS, UNARY } from '../reference/general.mjs';
 import { broadcast, broadcastShape, sizeOf } from '../reference/layout.mjs';
 
 const unaryOp = (name) => (name === 'geluTanh' ? (x) => ws.gelu(x, { approximate: 'tanh' }) : (x) => ws[name](x));
-/** Sizes that packs of 8, of 4 and of 1 divide, each longer than a block's share. */
-const SIZES = [2056, 2052, 2051];
+/** Whole packs and a ragged last one, each longer than a block's share. */
+const SIZES = [2056, 2051];
 
 deviceTest('each unary op and its gradient are right in every float dtype', async (t, device) => {
   const random = new Random(1);
@@ -37,6 +37,23 @@ deviceTest('each unary op and its gradient are right in every float dtype', asyn
           label: `gradient of ${label}`,
         };
         assertClose(t, await backward([x], grad, unaryOp(name))[0].read(), slopes.slice(0, size), tolerance);
+      }
+    }
+  }
+});
+
+deviceTest('an out at any address gets the same bits, and nothing beside it changes', async (t, device) => {
+  for (const dtype of FLOAT_DTYPES) {
+    const x = makeTensor(new Random(4).values(SIZES[1], dtype, { mean: 1 }), { dtype, device, offset: 3 });
+    const calls = ['log', 'tanh', 'gelu', 'exp'].map((name) => (options) => ws[name](x, options));
+    for (const call of [...calls, (options) => ws.pow(x, 1.5, options)]) {
+      const expected = await readValues(call());
+      // These allow packs of 8, of 4 and of 1.
+      for (const offset of [8, 4, 1]) {
+        const all = ws.full([x.size + 2 * offset], 7, { dtype, device });
+        call({ out: all.slice(0, offset, -offset) });
+        const margin = Array(offset).fill(7);
+        assertSame(t, await all.read(), [...margin, ...expected, ...margin], `${dtype} at ${offset}`);
       }
     }
   }
@@ -148,6 +165,7 @@ deviceTest('large tensors with a tail, a long broadcast row or two layouts are r
     for (const [b, valueAt] of [
       [x, (index) => values[index]],
       [make([columns]), (index) => values[index % columns]],
+      [make([rows, 1]), (index) => values[Math.floor(index / columns)]],
       [make([columns, rows]).transpose(), (index) => values[(index % columns) * rows + Math.floor(index / columns)]],
     ]) {
       assertSame(
@@ -156,6 +174,50 @@ deviceTest('large tensors with a tail, a long broadcast row or two layouts are r
         values.map((value, index) => value - valueAt(index)),
         dtype,
       );
+    }
+  }
+});
+
+deviceTest('NCHW and channels-last operands mix, in place too', async (t, device) => {
+  const [NCHW, NHWC] = [{ offset: 1 }, { order: [0, 2, 3, 1], padding: 3 }];
+  // The channels fill tiles of 32, 48, 64 and 80 rows, or leave the last one ragged.
+  for (const [dtype, channels] of [
+    ['bfloat16', 40],
+    ['float16', 131],
+    ['float32', 64],
+    ['float64', 77],
+    ['int32', 25],
+  ]) {
+    const shape = [2, channels, 5, 7];
+    const [left, right, chosen] = [101, 103, 2].map((period) =>
+      Array.from({ length: sizeOf(shape) }, (_, index) => (index % 251) % period),
+    );
+    const differences = left.map((value, index) => value - right[index]);
+    for (const [own, other] of [
+      [NCHW, NHWC],
+      [NHWC, NCHW],
+    ]) {
+      const make = (values, layout, more) => makeTensor(values, { shape, dtype, device, ...layout, ...more });
+      const [a, b, mask] = [make(left, own), make(right, other), make(chosen, own, { dtype: 'bool' })];
+      const label = `${channels} channels of ${dtype}`;
+      const picked = chosen.map((isChosen, index) => (isChosen ? right : left)[index]);
+      assertSame(t, await ws.where(mask, b, make(left, other)).read(), picked, label);
+      const isLess = differences.map((difference) => Number(difference < 0));
+      assertSame(t, await ws.less(a, b).read(), isLess, label);
+      assertSame(t, await ws.sub(a, b, { out: a }).read(), differences, label);
+      assertSame(t, await ws.abs(b, { out: a }).read(), right, label);
+    }
+  }
+});
+
+deviceTest('a column broadcasts over rows that end anywhere in a pack', async (t, device) => {
+  for (const dtype of ['bfloat16', 'float32']) {
+    for (const width of [3, 5, 7, 9, 14, 99]) {
+      const values = Array.from({ length: 25 * width }, (_, index) => index % 101);
+      const x = ws.tensor(values, { shape: [25, width], dtype, device });
+      const column = ws.tensor(values.slice(0, 25), { shape: [25, 1], dtype, device });
+      const expected = values.map((value, index) => value - Math.floor(index / width));
+      assertSame(t, await ws.sub(x, column).read(), expected, `${width} ${dtype}`);
     }
   }
 });

@@ -36,8 +36,9 @@ export interface Definition<Name extends string> {
   gradients: Record<NoInfer<Name>, Rule<NoInfer<Name>> | null> | 'bool' | 'refused';
 }
 
-/** From this size on, it pays to transpose an input in tiles first. */
+/** From this size on, it pays to transpose first an input whose runs are too short for the kernel's own tiles. */
 const LARGE = 1 << 20;
+const SHORTEST_TILED_RUN = 24;
 
 function fastestDim({ shape, strides }: View): number {
   return strides.findIndex((stride, dim) => stride === 1 && shape[dim] > 1);
@@ -48,8 +49,10 @@ function readable(call: Launch, input: Input, target: View): Input {
   if (typeof input === 'number') return input;
   if (input.flags !== 0 || (overlaps(target, input) && !coincide(target, input))) return call.copyOf(input);
   if (input.size < LARGE || !sameShape(input.shape, target.shape) || repeatsElements(input)) return input;
-  const own = fastestDim(input);
-  return own < 0 || own === fastestDim(target) ? input : call.copyOf(input, denseStrides(target));
+  const [own, wanted] = [fastestDim(input), fastestDim(target)];
+  if (own < 0 || wanted < 0 || own === wanted) return input;
+  const shortestRun = Math.min(input.strides[wanted], target.strides[own]);
+  return shortestRun < SHORTEST_TILED_RUN ? call.copyOf(input, denseStrides(target)) : input;
 }
 
 function shapeOf(op: string, names: readonly string[], inputs: readonly Input[]): Shape {

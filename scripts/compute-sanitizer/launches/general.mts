@@ -8,8 +8,10 @@ function withGradients(inputs: ws.Tensor[], fn: () => ws.Tensor): void {
   );
 }
 
-/** One, two and three inputs, in packs of 8, 4 and 1. */
+/** One, two and three inputs, in tiles and in packs, of which the last may be ragged. */
 function elementwise(dtype: ws.DType): void {
+  const [upright, transposed] = [make([37, 67], dtype), make([67, 37], dtype).transpose()];
+  ws.where(ws.less(ws.neg(transposed, { out: upright }), transposed), transposed, transposed);
   for (const x of [make([33, 64], dtype), make([33, 36], dtype), make([32, 29], dtype, 1), make([37, 29], dtype, 1)]) {
     ws.where(ws.less(ws.neg(x), x.slice(0, 0, 1)), x, x.slice(1, 0, 1));
   }
