@@ -53,6 +53,15 @@ async function peakExtraBytes(run: () => void) {
   }
 }
 
+/** Calls a workload without timing it. */
+export const rehearse = (spec: Spec, milliseconds: number): Promise<void> =>
+  withChecked(spec, ({ run }) => {
+    // The first call may load a library.
+    run();
+    for (const end = performance.now() + milliseconds; performance.now() < end;) repeat(run, 10);
+    return Promise.resolve();
+  });
+
 export const measureCalled = (spec: Spec, pace: Pace): Promise<Called> =>
   withChecked(spec, async ({ bytes, run, faults, warmUpCalls = 0 }) => {
     if (pace.warmUpMs > 0) repeat(run, warmUpCalls);

@@ -126,7 +126,6 @@ export function call(spec: CallSpec): Workload {
     bytes,
     run,
     faults: tensorSpecsIn(spec.args).some(({ bad, dtype }) => bad && !isFloat(dtype)),
-    warmUpCalls: bytes < HOST_BOUND_BYTES && inputs.length < 16 ? 500 : 0,
     held: [...held, ...inputs, ...grads, ...(upstream ? [upstream] : [])],
   };
 }
