@@ -1,4 +1,5 @@
 // Elementwise formulas and reductions on views, with no checks: what the general ops and the tape are built on.
+import type { Slot } from '../../binding.js';
 import { native } from '../runtime/addon.js';
 import { codesOf } from '../runtime/enums.js';
 import { streamFor } from '../runtime/stream.js';
@@ -15,6 +16,12 @@ export const formulaOf = (name: string): number => codesOf('Formula', [name])[na
 
 const ADD = formulaOf('add');
 
+const isScalar = (input: Input) => typeof input === 'number' || (input.size <= 1 && input.dtype !== 'bool');
+
+function inputSlot(op: string, input: Input, out: View): Slot {
+  return isScalar(input) ? scalarSlot(input) : slot(broadcast(op, 'an input', input as View, out.shape));
+}
+
 /**
  * out = formula(inputs), worked out as suits `dtype`. Inputs broadcast to `out`, and either coincide with it or lie
  * apart. No view has a lazy sign.
@@ -23,21 +30,16 @@ export function evaluateInto(op: string, formula: number, dtype: DType, out: Vie
   if (out.size === 0) return;
   const stream = streamFor(op, out.storage.place);
   let signature = 1 << inputs.length;
-  const slots = inputs.map((input, index) => {
-    if (typeof input !== 'number' && (input.size > 1 || input.dtype === 'bool'))
-      return slot(broadcast(op, 'an input', input, out.shape));
-    signature |= 1 << index;
-    return scalarSlot(input);
-  });
+  for (let index = 0; index < inputs.length; index++) if (isScalar(inputs[index])) signature |= 1 << index;
   native.elementwise(
     stream,
     formula,
     DTYPE_CODES.get(dtype) as number,
     signature,
     slot(out),
-    slots[0],
-    slots[1],
-    slots[2],
+    inputSlot(op, inputs[0], out),
+    inputs.length > 1 ? inputSlot(op, inputs[1], out) : undefined,
+    inputs.length > 2 ? inputSlot(op, inputs[2], out) : undefined,
   );
 }
 

@@ -109,7 +109,7 @@ const SLOT_COUNT = slots.length / SLOT_LENGTH;
 let lastSlot = 0;
 
 export function slot({ storage, offset, dtype, flags, shape, strides }: View): Slot {
-  lastSlot = (lastSlot + 1) % SLOT_COUNT;
+  if (++lastSlot === SLOT_COUNT) lastSlot = 0;
   const at = lastSlot * SLOT_LENGTH;
   slots[at] = storage.id;
   slots[at + 1] = offset;
@@ -129,7 +129,7 @@ export function optionalSlot(view: View | undefined): OptionalSlot {
 
 export function scalarSlot(value: number | View): Slot {
   if (typeof value !== 'number') return slot(value);
-  lastSlot = (lastSlot + 1) % SLOT_COUNT;
+  if (++lastSlot === SLOT_COUNT) lastSlot = 0;
   slots[lastSlot * SLOT_LENGTH] = 0;
   slots[lastSlot * SLOT_LENGTH + 1] = value;
   return lastSlot as Slot;
