@@ -95,8 +95,8 @@ fullCardTest('memory that the pool has kept serves cuBLAS, new kernels and graph
   withWorld(1, device, async (world) => {
     await world.run(fillAndFree);
     const [total] = await world.run(({ ws }) => {
-      const ones = ws.full([64, 64], 1, { dtype: 'float16' });
-      const graph = ws.Graph.capture(() => ws.sum(ws.matmul(ones, ones).to({ dtype: 'float32' })));
+      const ones = ws.full([64, 64], 1);
+      const graph = ws.Graph.capture(() => ws.sum(ws.matmul(ones, ones)));
       graph.replay();
       return graph.result.item();
     });

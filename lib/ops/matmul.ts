@@ -6,7 +6,8 @@ import { broadcastShapes, expectWithinLimits, type Shape, sizeOf } from '../tens
 import type { Tensor } from '../tensor/tensor.js';
 import type { View } from '../tensor/view.js';
 import { defineOp, type Derivative, launch } from './gateway.js';
-import { asMatrices, MAX_EXTENT, multiply, multiplyAndSum } from './gemm.js';
+import { asMatrices, multiply, multiplyAndSum } from './gemm.js';
+import { MAX_EXTENT } from './gemm-methods.js';
 import { expectAccumulate } from './general/reductions.js';
 import { resultOf } from './launch.js';
 
@@ -67,7 +68,7 @@ function derivative(a: View, b: View, bias: View | undefined): Derivative<Tensor
   };
 }
 
-/** a [..., M, K] times b [..., K, N], whose leading dims broadcast, plus `bias` [N]. On a GPU it uses cuBLAS. */
+/** a [..., M, K] times b [..., K, N], whose leading dims broadcast, plus `bias` [N]. On a GPU it needs cuBLAS. */
 export const matmul = defineOp(OP, (operands, a: Tensor, b: Tensor, options?: MatmulOptions): Tensor => {
   const left = operands.tensor('a', a, FLOATS);
   operands.atLeastDims('a', left, 2, '[..., M, K]');

@@ -124,4 +124,13 @@ void Matmul::runOnCpu() const {
   });
 }
 
+void PadMatrices::runOnCpu() const {
+  for (int i = 0; i < count; ++i) {
+    const Item& item = items[i];
+    std::fill_n(item.to, item.paddedRows * item.paddedColumns, 0);
+    for (int64_t row = 0; row < item.rows; ++row)
+      std::copy_n(item.from + row * item.leading, item.columns, item.to + row * item.paddedColumns);
+  }
+}
+
 }  // namespace warpstep

@@ -113,7 +113,15 @@ deviceTest("a transposed weight's gradient goes straight into grad", async (t, d
 function assertRoundsOnce(t, device, addend) {
   // prettier-ignore
   const sizes = [[16, 16, 16], [17, 24, 40], [128, 64, 128], [16, 8192, 16], [1, 64, 64], [33, 17, 10]];
-  if (device !== 'cpu') sizes.push([4096, 768, 3072], [104, 4096, 1000], [20_000, 32, 16], [768, 16_384, 768]);
+  if (device !== 'cpu')
+    sizes.push(
+      [4096, 768, 3072],
+      [104, 4096, 1000],
+      [20_000, 32, 16],
+      [768, 16_384, 768],
+      [901, 902, 903],
+      [301, 302, 903],
+    );
   const wrong = [];
   for (const dtype of ['bfloat16', 'float16', 'float32', 'float64']) {
     const full = (shape, value, turned) =>

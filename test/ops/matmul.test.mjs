@@ -37,6 +37,8 @@ deviceTest('every dtype, with either factor transposed', async (t, device) => {
     for (const layouts of [[], [TRANSPOSED], [{}, TRANSPOSED], [TRANSPOSED, TRANSPOSED]]) {
       await checkMatmul(t, { m: 37, k: 67, n: 29, dtype, device, layouts });
       await checkMatmul(t, { m: 64, k: 32, n: 128, dtype, device, layouts });
+      await checkMatmul(t, { m: 40, k: 584, n: 24, dtype, device, layouts });
+      await checkMatmul(t, { m: 8, k: 2056, n: 8, dtype, device, layouts });
     }
   }
 });
@@ -82,6 +84,61 @@ deviceTest('large and long products of small integers are exact', async (t, devi
         ws.tensor(b, { shape: [k, n], dtype, device }),
       ];
       assertSame(t, await ws.matmul(left, right, { out: ws.empty([m, n], { device }) }).read(), expected, dtype);
+    }
+  }
+});
+
+deviceTest('what lies beside a factor does not reach the product', async (t, device) => {
+  for (const [rows, k] of [
+    [5, 13],
+    [8, 16],
+  ]) {
+    const ones = () => ws.full([40, 40], NaN, { dtype: 'float16', device }).slice(0, 0, k).slice(1, 0, rows).fill(1);
+    const [tall, wide] = [ones(), ones().transpose()];
+    assertSame(t, await ws.matmul(wide, tall).read(), Array(rows * rows).fill(k));
+    assertSame(t, await ws.matmul(tall, wide).read(), Array(k * k).fill(rows));
+  }
+});
+
+deviceTest('large 16-bit products, odd ones included, are exact, in any layout', async (t, device) => {
+  const side = device === 'cpu' ? 24 : 1040;
+  const random = new Random(2);
+  for (const [m, k, n] of [
+    [side + 1, side + 3, side + 5],
+    [side + 1, side + 3, side],
+    [side, side, side + 5],
+    [side / 2 + 1, 77, side / 2 + 3],
+    [side / 2, 72, side / 2 + 8],
+  ]) {
+    // Each value is a term for its row plus one for its column, so the product has a closed form.
+    const [p, q, r, s, bias] = [m, k, k, n, n].map((length) => Array.from(random.integers(length, -1, 2)));
+    const total = (values) => values.reduce((sum, value) => sum + value, 0);
+    const [sumOfQ, sumOfR, dot] = [total(q), total(r), total(q.map((value, i) => value * r[i]))];
+    const expected = (extra) =>
+      Float32Array.from({ length: m * n }, (_, at) => {
+        const [i, j] = [Math.floor(at / n), at % n];
+        return p[i] * sumOfR + k * p[i] * s[j] + dot + sumOfQ * s[j] + extra(j);
+      });
+    const options = { dtype: 'float16', device };
+    const matrix = (down, across, turned) =>
+      turned
+        ? matrix(across, down).transpose()
+        : ws.add(ws.tensor(down, options).reshape([-1, 1]), ws.tensor(across, options));
+    const outcomes = [
+      [{}, expected(() => 0)],
+      [{ bias: ws.tensor(bias, options) }, expected((j) => bias[j])],
+      [{ bias: ws.tensor(bias, options), accumulate: true }, expected((j) => bias[j] + 1)],
+    ];
+    for (const [more, values] of outcomes) {
+      const wanted = ws.tensor(values, { shape: [m, n], device });
+      for (const turned of ['', 'a', 'b', 'out']) {
+        const wrong = ws.scope(() => {
+          const out = matrix(Array(m).fill(1), Array(n).fill(0), turned === 'out');
+          ws.matmul(matrix(p, q, turned === 'a'), matrix(r, s, turned === 'b'), { out, ...more });
+          return ws.sum(ws.notEqual(out, wanted).to({ dtype: 'float32' }));
+        });
+        t.is(await wrong.item(), 0, `${m}×${k}×${n}, turned: ${turned}, with ${Object.keys(more)}`);
+      }
     }
   }
 });

@@ -27,7 +27,25 @@ WS_EXPORT(matmul) {
   const Matrix out = readMatrix(call, batches, m, n, false, only(a.dtype) | only(wideOf(a.dtype)));
   require(batches == 1 || out.batchStride > 0, "the destination repeats an element");
   call.submit(Matmul{m, n, k, a, b, out, call.flag(), out.leading, out.batchStride, batches,
-                     call.optionalDense(n, only(out.dtype))});
+                     call.optionalDense(n, only(out.dtype)), call.flag()});
+}
+
+WS_EXPORT(padMatrices) {
+  constexpr uint32_t kDTypes = only(DType::Float16) | only(DType::BFloat16);
+  call.stream();
+  PadMatrices op;
+  while (op.count < op.kMostItems && !call.skipAbsent()) {
+    const Strided from = call.source(kDTypes), to = call.destination(kDTypes);
+    require(from.rank == 2 && (from.strides[1] == 1 || from.shape[1] == 1), "expected a row-major matrix");
+    require(to.rank == 2 && to.strides[1] == 1 && to.strides[0] == to.shape[1] && to.shape[1] % 8 == 0 &&
+                from.shape[1] <= INT32_MAX && to.shape[1] - from.shape[1] <= INT32_MAX &&
+                reinterpret_cast<uintptr_t>(to.data) % 16 == 0,
+            "expected dense rows of whole packs");
+    require(from.shape[0] <= to.shape[0] && from.shape[1] <= to.shape[1], "the matrix does not fit");
+    op.items[op.count++] = {from.as<uint16_t>(), to.as<uint16_t>(), from.shape[0], from.shape[1],
+                            from.strides[0],     to.shape[0],       to.shape[1]};
+  }
+  call.submit(op);
 }
 
 WS_EXPORT(blasVersion) {

@@ -25,6 +25,8 @@ struct Matmul {
   int64_t batches = 1;
   // Optional, and of `out`'s dtype.
   Dense bias{};
+  // For 16-bit factors with their leading dimensions given: a GPU then uses no cuBLAS, and always rounds once.
+  bool small = false;
 
   Matrix result() const { return {out, false, outLeading, outBatchStride}; }
 
@@ -42,9 +44,26 @@ struct Matmul {
   void runOnCuda(cuda::Stream& stream) const;
 };
 
+// Copies row-major matrices of 16-bit elements into the corners of dense ones, whose other elements become 0. The rows
+// of those are whole aligned packs of 16 bytes.
+struct PadMatrices {
+  static constexpr int kMostItems = 3;
+  struct Item {
+    const uint16_t* from;
+    uint16_t* to;
+    int64_t rows, columns, leading, paddedRows, paddedColumns;
+  };
+  Item items[kMostItems];
+  int count = 0;
+
+  void runOnCpu() const;
+  void runOnCuda(cuda::Stream& stream) const;
+};
+
 namespace cuda {
 // Loads cuBLAS.
 int blasVersion();
+void multiplySmallMatrices(Stream& stream, const Matmul& op);
 }  // namespace cuda
 
 }  // namespace warpstep

@@ -147,6 +147,7 @@ int blasVersion() { return int(Blas::load().getVersion()); }
 
 void Matmul::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
+  if (small) return multiplySmallMatrices(stream, *this);
   auto& planner = stream.gpu().blas;
   if (!planner) planner = std::make_shared<Planner>(stream.device().index());
   for (int64_t first = 0; first < batches; first += kMostBatches)
