@@ -16,6 +16,13 @@ const CASES = [
   { shape: [2, 8, 18, 19], size: 17, stride: 1 },
   { shape: [2, 8, 5, 5], size: 1, stride: 2 },
   { shape: [0, 3, 4, 4], size: 2 },
+  // NCHW in several bands: within a plane, across planes, and of rows too long for one.
+  { shape: [1, 1, 71, 75], size: 3, stride: 2, padding: 1 },
+  { shape: [1, 3, 67, 81], size: 2 },
+  { shape: [1, 1101, 3, 4], size: 3, stride: 2, padding: 1 },
+  { shape: [1, 1101, 3, 5], size: 2 },
+  { shape: [1, 2, 1, 1], size: 3, stride: 2, padding: 1 },
+  { shape: [1, 1, 2, 3201], size: 2 },
 ];
 
 for (const dtype of FLOAT_DTYPES) {

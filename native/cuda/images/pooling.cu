@@ -1,19 +1,14 @@
 // A thread has one pack of channels of one pixel that is written. Going backward it gathers from the windows that hold
 // its pixel, so nothing is added by atomics. Overlapping windows are read again from L1 and L2.
-#include "core/ops/pooling.h"
+#include "cuda/images/pooling.cuh"
 #include "cuda/kernel/divider.cuh"
-#include "cuda/kernel/pack.cuh"
 
 namespace warpstep::cuda {
 namespace {
 
-// The usual windows have their loops unrolled: with a stride of 2, VGG's of side 2, and ResNet's of side 3 and
-// padding 1. A Side of 0 stands for any other.
-constexpr int kStride = 2;
-
 bool hasSide(const MaxPool& op, int side) {
   const auto matches = [&](const SlidingWindow& window) {
-    return window.size == side && window.stride == kStride && window.padding == side - kStride;
+    return window.size == side && window.stride == kPoolStride && window.padding == side - kPoolStride;
   };
   return matches(op.rows) && matches(op.columns) && int64_t(op.rows.input) * op.columns.input * op.inner <= INT32_MAX;
 }
@@ -24,41 +19,56 @@ struct Pixels {
   int32_t count;
 };
 
+// An unrolled window, whose pixels come from load(y, x). All loads are in flight at once. A tap in the padding repeats
+// the nearest one inside, which changes nothing.
+template <class T, int N, int Side, class Load>
+WS_DEVICE Leaders<T, N> poolWindow(const MaxPool& op, int32_t row, int32_t column, Load load) {
+  constexpr int kPadding = Side - kPoolStride;
+  const int32_t top = row * kPoolStride - kPadding, left = column * kPoolStride - kPadding;
+  // Only the first and the last tap of a padded window can be outside.
+  const auto inside = [](int32_t start, int tap, int32_t extent) {
+    if (kPadding > 0 && tap == 0) return max(start, 0);
+    return kPadding > 0 && tap == Side - 1 ? min(start + tap, extent - 1) : start + tap;
+  };
+  Pack<T, N> packs[Side * Side];
+  int32_t taps[Side * Side];
+#pragma unroll
+  for (int i = 0; i < Side * Side; ++i) {
+    const int32_t y = inside(top, i / Side, op.rows.input), x = inside(left, i % Side, op.columns.input);
+    packs[i] = load(y, x);
+    taps[i] = (y - top) * Side + x - left;
+  }
+  Leaders<T, N> leaders(packs[0], taps[0]);
+#pragma unroll
+  for (int i = 1; i < Side * Side; ++i) leaders.offer({packs[i], taps[i]});
+  return leaders;
+}
+
 template <class T, class Winner, int N, int Side>
 WS_DEVICE void pool(const MaxPool& op, int64_t image, int32_t row, int32_t column, int64_t channel, int64_t index) {
   const T* from = op.input.as<T>() + image * op.rows.input * op.columns.input * op.inner + channel;
-  Wide<T> best[N];
+  const auto leaders = [&] {
+    if constexpr (Side > 0) {
+      return poolWindow<T, N, Side>(op, row, column, [&](int32_t y, int32_t x) {
+        return Pack<T, N>::load(from + (y * op.columns.input + x) * int32_t(op.inner));
+      });
+    } else {
+      float lowest[N];
+#pragma unroll
+      for (float& each : lowest) each = -INFINITY;
+      const int32_t firstTap = max(-op.rows.at(row, 0), 0) * op.columns.size + max(-op.columns.at(column, 0), 0);
+      Leaders<T, N> soFar(Pack<T, N>::of(lowest), firstTap);
+      op.forEachTap(row, column,
+                    [&](int64_t pixel, int32_t tap) { soFar.offer({Pack<T, N>::load(from + pixel * op.inner), tap}); });
+      return soFar;
+    }
+  }();
+  leaders.values().store(op.output.as<T>() + index);
+  if (!op.winners) return;
   int32_t taps[N];
-  const int32_t firstTap = max(-op.rows.at(row, 0), 0) * op.columns.size + max(-op.columns.at(column, 0), 0);
 #pragma unroll
-  for (int j = 0; j < N; ++j) best[j] = -INFINITY, taps[j] = firstTap;
-  const auto compare = [&](const Pack<T, N>& pack, int32_t tap) {
-#pragma unroll
-    for (int j = 0; j < N; ++j) {
-      const auto value = convert<Wide<T>>(pack[j]);
-      if (MaxPool::beats(value, best[j])) best[j] = value, taps[j] = tap;
-    }
-  };
-  if constexpr (Side > 0) {
-    // All loads are in flight at once. A tap in the padding repeats the nearest one inside, which changes nothing.
-    const int32_t top = op.rows.at(row, 0), left = op.columns.at(column, 0);
-    Pack<T, N> packs[Side * Side];
-    int32_t places[Side * Side];
-#pragma unroll
-    for (int i = 0; i < Side * Side; ++i) {
-      const int32_t y = min(max(top + i / Side, 0), op.rows.input - 1),
-                    x = min(max(left + i % Side, 0), op.columns.input - 1);
-      packs[i] = Pack<T, N>::load(from + (y * op.columns.input + x) * int32_t(op.inner));
-      places[i] = (y - top) * Side + x - left;
-    }
-#pragma unroll
-    for (int i = 0; i < Side * Side; ++i) compare(packs[i], places[i]);
-  } else {
-    op.forEachTap(row, column,
-                  [&](int64_t pixel, int32_t tap) { compare(Pack<T, N>::load(from + pixel * op.inner), tap); });
-  }
-  Pack<T, N>::of(best).store(op.output.as<T>() + index);
-  if (op.winners) Pack<Winner, N>::of(taps).store(op.winners.as<Winner>() + index);
+  for (int j = 0; j < N; ++j) taps[j] = leaders.taps[j];
+  Pack<Winner, N>::of(taps).store(op.winners.as<Winner>() + index);
 }
 
 template <class T, class Winner, int N>
@@ -78,38 +88,20 @@ WS_DEVICE void unpool(const MaxPool& op, const Pixels& pixels, int64_t image, in
   Pack<T, N>::of(sums).store(op.input.as<T>() + index);
 }
 
-// An unrolled window's gradient. A thread has a square of 2 × 2 input pixels, which lie in the window of the same
-// number and, if windows overlap, the three after it.
-template <class T, class Winner, int N, int Side>
-WS_DEVICE void unpoolSquare(const MaxPool& op, int64_t image, int32_t row, int32_t column, int64_t channel) {
-  constexpr int kPadding = Side - kStride, kWindows = (Side - 1) * (Side - 1);
-  const int64_t index = ((image * op.rows.output + row) * op.columns.output + column) * op.inner + channel;
-  Pack<T, N> gradients[kWindows];
-  Pack<Winner, N> winners[kWindows];
-#pragma unroll
-  for (int i = 0; i < kWindows; ++i) {
-    const bool exists = row + i / 2 < op.rows.output && column + i % 2 < op.columns.output;
-    const int64_t at = index + (i / 2 * op.columns.output + i % 2) * op.inner;
-    gradients[i] = Pack<T, N>::load(op.output.as<T>() + at, exists ? N : 0);
-    winners[i] = Pack<Winner, N>::load(op.winners.as<Winner>() + at, exists ? N : 0);
-  }
-#pragma unroll
-  for (int pixel = 0; pixel < 4; ++pixel) {
-    const int down = pixel / 2, across = pixel % 2;
-    Wide<T> sums[N] = {};
-#pragma unroll
-    for (int i = 0; i < kWindows; ++i) {
-      const int tapRow = down + kPadding - i / 2 * kStride, tapColumn = across + kPadding - i % 2 * kStride;
-#pragma unroll
-      for (int j = 0; j < N; ++j) {
-        if (tapRow >= 0 && tapColumn >= 0 && winners[i][j] == tapRow * Side + tapColumn)
-          sums[j] += convert<Wide<T>>(gradients[i][j]);
-      }
-    }
-    const int32_t y = row * kStride + down, x = column * kStride + across;
-    const int64_t at = ((image * op.rows.input + y) * op.columns.input + x) * op.inner + channel;
-    Pack<T, N>::of(sums).store(op.input.as<T>() + at, y < op.rows.input && x < op.columns.input ? N : 0);
-  }
+// With an unrolled window, a thread has a square of 2 × 2 input pixels.
+template <class T, int N, int Side>
+WS_DEVICE void unpoolUnrolled(const MaxPool& op, int64_t image, int32_t row, int32_t column, int64_t channel) {
+  const int64_t window = ((image * op.rows.output + row) * op.columns.output + column) * op.inner + channel;
+  const int64_t corner =
+      ((image * op.rows.input + row * kPoolStride) * op.columns.input + column * kPoolStride) * op.inner + channel;
+  const auto load = [&](int down, int across, bool exists) {
+    const int64_t at = window + (down * op.columns.output + across) * op.inner;
+    return Pooled<Pack<T, N>, Pack<uint8_t, N>>{Pack<T, N>::load(op.output.as<T>() + at, exists ? N : 0),
+                                                Pack<uint8_t, N>::load(op.winners.as<uint8_t>() + at, exists ? N : 0)};
+  };
+  unpoolSquare<T, N, Side>(op, row, column, load, [&](int down, int across, const Wide<T>(&sums)[N]) {
+    Pack<T, N>::of(sums).store(op.input.as<T>() + corner + (down * op.columns.input + across) * op.inner);
+  });
 }
 
 template <class T, class Winner, int N, bool Backward, int Side>
@@ -122,7 +114,7 @@ __global__ void __launch_bounds__(kBlock) maxPool(MaxPool op, Pixels pixels, int
   const auto [image, row] = pixels.rows(line);
   const int64_t index = firstImage * pixels.rows.divisor * pixels.columns.divisor * op.inner + int64_t(task) * N;
   if constexpr (Backward && Side > 0)
-    unpoolSquare<T, Winner, N, Side>(op, firstImage + image, row, column, pack * N);
+    unpoolUnrolled<T, N, Side>(op, firstImage + image, row, column, pack * N);
   else if constexpr (Backward)
     unpool<T, Winner, N>(op, pixels, firstImage + image, row, column, pack * N, index);
   else
@@ -132,7 +124,7 @@ __global__ void __launch_bounds__(kBlock) maxPool(MaxPool op, Pixels pixels, int
 template <class T, class Winner, int N, int Side = 0>
 void launchPooling(Stream& stream, const MaxPool& op) {
   const auto threadsAlong = [&](const SlidingWindow& window) -> int64_t {
-    return op.backward ? divideUp(int64_t(window.input), Side > 0 ? kStride : 1) : window.output;
+    return op.backward ? divideUp(int64_t(window.input), Side > 0 ? kPoolStride : 1) : window.output;
   };
   const int64_t rows = threadsAlong(op.rows), columns = threadsAlong(op.columns);
   const int64_t perImage = rows * columns * (op.inner / N), imagesAtOnce = (INT32_MAX - kBlock) / perImage;
@@ -159,6 +151,7 @@ void warpstep::MaxPool::runOnCuda(cuda::Stream& stream) const {
     const bool packed = inner % N == 0 && isAligned(input.data) && isAligned(output.data) && isAligned(winners.data);
     const auto launchWithSide = [&](auto side) {
       constexpr int kSide = decltype(side)::value;
+      if (kSide > 0 && inner == 1 && poolPlanes(stream, *this, kSide)) return;
       packed ? launchPooling<T, uint8_t, N, kSide>(stream, *this) : launchPooling<T, uint8_t, 1, kSide>(stream, *this);
     };
     if (hasSide(*this, 2)) return launchWithSide(std::integral_constant<int, 2>{});

@@ -2,6 +2,10 @@ import * as ws from 'warpstep';
 import { FLOATS, make } from '../tensors.mjs';
 
 for (const dtype of FLOATS) {
+  // Several bands of NCHW.
+  const planes = ws.parameter(make([1, 5, 67, 75], dtype, 1));
+  for (const options of [{ size: 3, stride: 2, padding: 1 }, { size: 2 }])
+    ws.gradients([planes], () => ws.sum(ws.maxPool2d(planes.value, options)));
   for (const channels of [3, 8]) {
     for (const image of [
       make([2, channels, 19, 18], dtype),
