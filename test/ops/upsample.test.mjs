@@ -1,6 +1,7 @@
 import * as ws from 'warpstep';
 import { assertClose, assertInvalid, assertSame } from '../helpers/assertions.mjs';
-import { cpuTest, deviceTest } from '../helpers/devices.mjs';
+import { backward } from '../helpers/backward.mjs';
+import { cpuTest, deviceTest, gpuTest } from '../helpers/devices.mjs';
 import { Random } from '../helpers/random.mjs';
 import { makeTensor, readValues } from '../helpers/tensors.mjs';
 import { sizeOf } from '../reference/layout.mjs';
@@ -100,6 +101,26 @@ deviceTest('the gradient of upsampleNearest2d adds to a grad of any dtype and la
       );
     }
   }
+});
+
+gpuTest('upsampleNearest2d and its gradient reach each of very many planes', async (t, device) => {
+  const [planes, side, size] = [70_003, 16, [32, 31]];
+  const sources = nearestSources([1, 1, side, side], size);
+  const values = new Float32Array(planes * side * side).map((_, at) => at % 1009);
+  const x = ws.tensor(values, { shape: [1, planes, side, side], dtype: 'float16', device });
+  const y = ws.upsampleNearest2d(x, { size });
+  const [gradient] = backward([x], y, () => ws.upsampleNearest2d(x, { size }));
+  const [outputs, sums] = [await y.read(), await gradient.read()];
+  let wrong = 0;
+  for (let plane = 0, at = 0; plane < planes; plane++) {
+    for (const source of sources) {
+      const value = values[plane * side * side + source];
+      if (outputs[at++] !== value) wrong++;
+      sums[plane * side * side + source] -= value;
+    }
+  }
+  t.is(wrong, 0);
+  t.true(sums.every((rest) => rest === 0));
 });
 
 deviceTest('upsampleNearest2d takes an empty batch', async (t, device) => {
