@@ -68,6 +68,8 @@ copyTest('transposes of many tiles, with padding and offsets', PAIRS, [
   { shape: [256, 384], from: TURNED },
   { shape: [515, 259], to: TURNED },
   { shape: [130, 258], from: TURNED },
+  { shape: [48, 262], from: TURNED },
+  { shape: [1032, 48], from: TURNED },
   { shape: [128, 128], from: { ...TURNED, offset: 1 } },
   { shape: [128, 128], from: TURNED, to: { offset: 1 } },
   { shape: [132, 136], from: { ...TURNED, padding: 1 }, to: { padding: 8 } },

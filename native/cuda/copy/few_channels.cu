@@ -166,6 +166,12 @@ bool copyFewChannels(Stream& stream, const Copy& copy, const Layout<2>& layout, 
   const int64_t channels = layout.shape[channelDim], pixels = layout.shape[pixelDim];
   if (channels > kMostChannels || pixels < kFewestPixels || layout.strides[interleaved][pixelDim] != channels)
     return false;
+  // From 32 channels on, tiles are faster if they can read packs and write words.
+  const int bytes = sizeOf(copy.source.dtype);
+  if (splits && channels >= 32 && copy.movesBitsOnly() && (bytes == 2 || bytes == 4) &&
+      runsAreWholePacks(layout, kFrom, dim, copy.source, kPackBytes / bytes) &&
+      runsAreWholePacks(layout, kTo, 0, copy.destination, 4 / bytes))
+    return false;
 
   return dispatchCommon(copy, [&](auto* to, auto* from) {
     if (splits && trySplitColours(stream, to, from, layout, dim)) return;

@@ -16,13 +16,13 @@ struct Plane {
   Divider<int32_t> tilesAcross, tilesDown;
 };
 
-template <class To, class From, bool Packed, int Width, int Height>
+// A thread reads kIn elements at a time, and writes kOut.
+template <class To, class From, int kIn, int kOut, int Width, int Height>
 __global__ void __launch_bounds__(kBlock)
     transposeTiles(To* to, const From* from, Plane plane, Indexer<2, int64_t> batches) {
   awaitEarlierKernels();
-  constexpr int kIn = Packed ? kPackLength<From> : 1, kOut = Packed ? kPackLength<To> : 1;
   // One more word per row, so that a column spreads over the banks.
-  __shared__ To tile[Height][Width + (sizeof(To) < 4 ? 4 / sizeof(To) : 1)];
+  __shared__ __align__(8) To tile[Height][Width + (sizeof(To) < 4 ? 4 / sizeof(To) : 1)];
 
   const auto [rest, across] = plane.tilesAcross(blockIdx.x);
   const auto [batch, down] = plane.tilesDown(rest);
@@ -32,17 +32,29 @@ __global__ void __launch_bounds__(kBlock)
   const auto starts = batches(batch);
 
   constexpr int kReadsDown = Height / kIn, kColumnsAtOnce = kBlock / kReadsDown, kReads = Width / kColumnsAtOnce;
-  const int readX = threadIdx.x / kReadsDown, readY = threadIdx.x % kReadsDown * kIn;
+  // A thread reads 16-bit columns in pairs, so that it writes whole words of the tile.
+  constexpr int kPair = sizeof(To) == 2 && kReads > 1 ? 2 : 1;
+  const auto columnOf = [](int read) { return read / kPair * kPair * kColumnsAtOnce + read % kPair; };
+  const int readX = threadIdx.x / kReadsDown * kPair, readY = threadIdx.x % kReadsDown * kIn;
   from += starts.of[kFrom] + (left + readX) * plane.fromStrideX + top + readY;
   Pack<From, kIn> packs[kReads];
 #pragma unroll
-  for (int i = 0; i < kReads; ++i, from += kColumnsAtOnce * plane.fromStrideX) {
-    packs[i] = Pack<From, kIn>::load(from, readX + i * kColumnsAtOnce < width && readY < height ? kIn : 0);
+  for (int i = 0; i < kReads; ++i) {
+    packs[i] = Pack<From, kIn>::load(from, readX + columnOf(i) < width && readY < height ? kIn : 0);
+    from += (columnOf(i + 1) - columnOf(i)) * plane.fromStrideX;
   }
 #pragma unroll
-  for (int i = 0; i < kReads; ++i) {
+  for (int i = 0; i < kReads; i += kPair) {
 #pragma unroll
-    for (int j = 0; j < kIn; ++j) tile[readY + j][readX + i * kColumnsAtOnce] = convert<To>(packs[i][j]);
+    for (int j = 0; j < kIn; ++j) {
+      To* place = &tile[readY + j][readX + columnOf(i)];
+      if constexpr (kPair == 2) {
+        const From pair[] = {packs[i][j], packs[i + 1][j]};
+        *reinterpret_cast<uint32_t*>(place) = Pack<To, 2>::of(pair).words[0];
+      } else {
+        *place = convert<To>(packs[i][j]);
+      }
+    }
   }
   __syncthreads();
 
@@ -58,13 +70,13 @@ __global__ void __launch_bounds__(kBlock)
   }
 }
 
-template <bool Packed, int Width, int Height, class To, class From>
+template <int In, int Out, int Width, int Height, class To, class From>
 void launchTiles(Stream& stream, To* to, const From* from, const Layout<2>& layout, int dim) {
   const int64_t across = divideUp(layout.shape[0], Width), down = divideUp(layout.shape[dim], Height);
   const Plane plane{layout.shape[0],          layout.shape[dim],        layout.strides[kTo][dim],
                     layout.strides[kFrom][0], Divider<int32_t>(across), Divider<int32_t>(down)};
   const Layout<2> batches = batchOf(layout, dim);
-  launch(stream, transposeTiles<To, From, Packed, Width, Height>, {across * down * batches.size}, to, from, plane,
+  launch(stream, transposeTiles<To, From, In, Out, Width, Height>, {across * down * batches.size}, to, from, plane,
          Indexer<2, int64_t>(batches));
 }
 
@@ -73,12 +85,21 @@ void launchTiles(Stream& stream, To* to, const From* from, const Layout<2>& layo
 bool copyByTiles(Stream& stream, const Copy& copy, const Layout<2>& layout, int dim) {
   if (std::min(layout.shape[0], layout.shape[dim]) < kShortestSide) return false;
   return dispatchCommon(copy, [&](auto* to, auto* from) {
-    const bool packed = runsAreWholePacks(layout, kTo, 0, copy.destination, kPackBytes / sizeof *to) &&
-                        runsAreWholePacks(layout, kFrom, dim, copy.source, kPackBytes / sizeof *from);
-    if (packed) return launchTiles<true, 64, 64>(stream, to, from, layout, dim);
+    constexpr int kIn = kPackBytes / sizeof *from, kOut = kPackBytes / sizeof *to;
+    const bool readsPacks = runsAreWholePacks(layout, kFrom, dim, copy.source, kIn);
+    const bool packed = readsPacks && runsAreWholePacks(layout, kTo, 0, copy.destination, kOut);
+    if constexpr (sizeof *to == 2 && sizeof *from == 2) {
+      // Long columns are read faster 256 bytes at a time, if the narrower rows are still whole sectors.
+      if (readsPacks && layout.shape[dim] >= 1024 && runsAreWholePacks(layout, kTo, 0, copy.destination, 2 * kOut))
+        return launchTiles<kIn, kOut, 32, 128>(stream, to, from, layout, dim);
+      // 16-bit elements are too many to move one by one. Channels are usually whole packs, and planes whole words.
+      if (!packed && readsPacks && layout.shape[0] > 128 && runsAreWholePacks(layout, kTo, 0, copy.destination, 2))
+        return launchTiles<kIn, 2, 256, 32>(stream, to, from, layout, dim);
+    }
+    if (packed) return launchTiles<kIn, kOut, 64, 64>(stream, to, from, layout, dim);
     // Misaligned rows are written in partial sectors at each edge of a tile, so a wider one has fewer of them.
-    if (layout.shape[0] > 64) return launchTiles<false, 128, 32>(stream, to, from, layout, dim);
-    launchTiles<false, 64, 64>(stream, to, from, layout, dim);
+    if (layout.shape[0] > 64) return launchTiles<1, 1, 128, 32>(stream, to, from, layout, dim);
+    launchTiles<1, 1, 64, 64>(stream, to, from, layout, dim);
   });
 }
 

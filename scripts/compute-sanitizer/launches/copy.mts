@@ -14,6 +14,8 @@ function copies(from: DType, to: DType): void {
   for (const [rows, columns] of [
     [80, 96],
     [67, 45],
+    [262, 48],
+    [48, 1032],
     [45, 67],
     [256, 3],
     [256, 4],
