@@ -163,8 +163,9 @@ export function indexing(cases: CaseBuilder) {
     const rows = cases.extent(tableRows);
     const args = [tensor([rows, ...row], picked.dtype), tensor([count], 'int64', { limit: rows, ...indices })];
     // A row that is picked twice need not be read twice.
-    const bytes = (count + Math.min(count, rows)) * sizeOf(row) * bytesPerElement(picked.dtype) + 8 * count;
-    cases.add('indexSelect', `${count} ${indices ? 'bad ' : ''}rows`, args, { bytes });
+    const bytesWith = (moved: number) => (count + moved) * sizeOf(row) * bytesPerElement(picked.dtype) + 8 * count;
+    const traits = { bytes: bytesWith(Math.min(count, rows)), backwardBytes: bytesWith(rows) };
+    cases.add('indexSelect', `${count} ${indices ? 'bad ' : ''}rows`, args, traits);
   };
   for (const dtype of FLOATS) select(cases.batchOf([768], { dtype }), VOCABULARY);
   select(cases.batchOf([384]), 65);
@@ -176,7 +177,8 @@ export function indexing(cases: CaseBuilder) {
     cases.add('concat', 'dim 1', [[part, part], { dim: 1 }]);
   }
   const rows = cases.batchOf([1001]);
-  cases.add('concat', 'dim 0', [[rows, rows, rows]]);
+  // Each part's gradient is a view of the result's.
+  cases.add('concat', 'dim 0', [[rows, rows, rows]], { backwardBytes: 0 });
   const map = featureMap(cases, { order: CHANNELS_LAST });
   cases.add('concat', 'dim 1 channels-last', [[map, map], { dim: 1 }]);
 }

@@ -99,11 +99,11 @@ export function prepareCall({ callee, args, gradient }: CallSpec, activationByte
   const source = ws.parameter(ws.zeros([]));
   const all = [...variables.filter((variable) => !activations.includes(variable)), ...parameters];
   if (activations.length > 0) all.push(source);
+  const upstream = outputs[0].shape.length === 0 ? undefined : upstreamFor(outputs[0]);
   const tracked = (input: ws.Tensor) => {
     const activation = activations.find(({ value }) => value === input);
-    return activation ? asActivation(activation, source) : input;
+    return activation ? asActivation(activation, source, upstream?.size) : input;
   };
-  const upstream = outputs[0].shape.length === 0 ? undefined : upstreamFor(outputs[0]);
   const loss = () => {
     const output = call(...(activations.length > 0 ? argumentsFrom(inputs.map(tracked)) : plain)) as ws.Tensor;
     return upstream ? lossWithGradient(output, upstream) : output;

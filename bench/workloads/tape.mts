@@ -41,9 +41,10 @@ export function lossWithGradient(output: ws.Tensor, upstream: ws.Tensor): ws.Ten
 
 /**
  * `value` as if an earlier layer had made it from the parameter `source`. Like a leaf in PyTorch, it takes a gradient
- * that was made for it alone as it is, and copies one that is shared or broadcast into `grad`.
+ * as it is if that was made for it alone, or is a part of the upstream gradient with the value's own layout. It copies
+ * any other into `grad`.
  */
-export function asActivation({ value, grad }: ws.Parameter, source: ws.Parameter): ws.Tensor {
+export function asActivation({ value, grad }: ws.Parameter, source: ws.Parameter, upstreamSize = 0): ws.Tensor {
   const operands = new Operands('asActivation');
   const input = operands.tensor('source', source.value);
   return launch(
@@ -54,7 +55,8 @@ export function asActivation({ value, grad }: ws.Parameter, source: ws.Parameter
       node.gradientOf(input);
       node.derive(result, (upstream) => {
         const { storage, strides } = upstream.totalView();
-        if (!storage.hasOneHolder || strides.includes(0)) grad.copyFrom(upstream.total());
+        const isPart = value.size < upstreamSize && strides.every((stride, dim) => stride === grad.strides[dim]);
+        if (!(storage.hasOneHolder || isPart) || strides.includes(0)) grad.copyFrom(upstream.total());
       });
     },
   );
