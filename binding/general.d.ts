@@ -70,7 +70,18 @@ export interface GeneralCalls {
     gradInput: Slot,
     gradParameters: OptionalSlot,
   ): void;
-  indexAdd(stream: StreamId, rows: number, rowLength: number, count: number, x: Slot, indices: Slot, out: Slot): void;
+  indexAdd(
+    stream: StreamId,
+    rows: number,
+    rowLength: number,
+    count: number,
+    x: Slot,
+    indices: Slot,
+    out: Slot,
+    accumulate: boolean,
+  ): void;
+  /** Up to 16 parts, none of them empty. */
+  concat(stream: StreamId, destination: Slot, dim: number, ...parts: Slot[]): void;
   indexSelect(
     stream: StreamId,
     rows: number,

@@ -33,6 +33,10 @@ void Copy::runOnCpu() const {
   });
 }
 
+void Concat::runOnCpu() const {
+  forEachCopy([](const Copy& copy) { copy.runOnCpu(); });
+}
+
 void Fill::runOnCpu() const {
   const Layout<1> layout({&destination});
   dispatchWidth(sizeOf(destination.dtype), [&](auto tag) {

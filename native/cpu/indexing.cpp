@@ -24,9 +24,11 @@ void IndexSelect::runOnCpu() const {
 }
 
 void IndexAdd::runOnCpu() const {
+  if (!accumulate) clearing().runOnCpu();
   // Sorted by row and then by position, each row's terms form one run. Whoever gets a run's first term sums it all.
   std::vector<std::pair<uint32_t, uint32_t>> terms(count);
-  for (int64_t i = 0; i < count; ++i) terms[i] = {rowOf(i), uint32_t(i)};
+  for (int64_t i = 0; i < count; ++i)
+    terms[i] = {rowOf(Integers::load<int64_t>(indices.data, indices.dtype, i)), uint32_t(i)};
   std::sort(terms.begin(), terms.end());
   dispatch(Floats{}, x.dtype, [&](auto tag) {
     using T = WS_TYPE(tag);

@@ -44,6 +44,74 @@ deviceTest('concat joins any dtype along any dim, in any layouts', (t, device) =
   return checkProperty(t, arbitraries, check);
 });
 
+/** Values that every dtype holds, with a period that no width shares. */
+const pattern = (size, start = 0) => Int8Array.from({ length: size }, (_, at) => ((start + at) % 113) + 1);
+const DTYPE_OF_EACH_WIDTH = ['uint8', 'float16', 'float32', 'float64'];
+
+deviceTest('concat and slices keep rows whole, whatever their widths and however many', async (t, device) => {
+  for (const [rows, widths, margin] of [
+    [301, [171, 17], 0],
+    [1500, [16, 19, 33], 3],
+    [700, [1, 2, 5], 1],
+    [700, [6, 2], 0],
+    [401, [1, 90, 1, 2, 3], 1],
+    [300, [48, 16], 16],
+    [2, [17_001, 9001], 1],
+    [1, [9001, 7, 20], 0],
+    [1, Array(35).fill(21), 0],
+    [9, Array(35).fill(21), 0],
+  ]) {
+    const values = widths.map((width, i) => pattern(rows * (width + margin), 7 * i));
+    const rowOf = (i, row) => [...values[i].subarray(row * (widths[i] + margin) + margin).subarray(0, widths[i])];
+    const joined = (parts) => Array.from({ length: rows }, (_, row) => parts.map((i) => rowOf(i, row))).flat(2);
+    const [all, first] = [joined([...widths.keys()]), joined([0])];
+    for (const dtype of DTYPE_OF_EACH_WIDTH) {
+      const parts = widths.map((width, i) =>
+        ws.tensor(values[i], { shape: [rows, width + margin], dtype, device }).slice(1, margin),
+      );
+      const label = `${dtype} ${rows} rows of ${widths}`;
+      const result = ws.concat(parts, { dim: 1 });
+      assertSame(t, await result.read(), all, label);
+      const cut = ws.empty(parts[0].shape, { dtype, device }).copyFrom(result.slice(1, 0, widths[0]));
+      assertSame(t, await cut.read(), first, label);
+    }
+  }
+});
+
+deviceTest('indexSelect keeps rows whole, and zeroes those of bad indices', async (t, device) => {
+  const random = new Random(4);
+  for (const [width, count] of [
+    [3, 2500],
+    [17, 2500],
+    [16, 2500],
+    [235, 150],
+    [17_001, 4],
+    [16_400, 4],
+  ]) {
+    const values = pattern(5 * width);
+    const picks = random.integers(count, 0, 5).with(2, 5);
+    const rowOf = (pick) => (pick < 5 ? [...values.subarray(pick * width, (pick + 1) * width)] : Array(width).fill(0));
+    const expected = picks.flatMap(rowOf);
+    for (const dtype of DTYPE_OF_EACH_WIDTH) {
+      const table = ws.tensor(values, { shape: [5, width], dtype, device });
+      const picked = ws.indexSelect(table, ws.tensor(picks, { dtype: 'int32', device }));
+      await assertRejects(t, ws.synchronize(device), 'ERR_INVALID_ARGUMENT', /got 5 at position 2/);
+      assertSame(t, await picked.read(), expected, `${dtype} rows of ${width}`);
+    }
+  }
+});
+
+deviceTest('indexSelect picks from a table that outgrows the cache', async (t, device) => {
+  const [rows, width, count] = [33_000, 192, 33_003];
+  const cells = new Int32Array(rows * width).map((_, at) => at);
+  const picks = Int32Array.from(new Random(5).integers(count, 0, rows)).fill(-1, 70, 71);
+  const picked = ws.indexSelect(ws.tensor(cells, { shape: [rows, width], device }), ws.tensor(picks, { device }));
+  await assertRejects(t, ws.synchronize(device), 'ERR_INVALID_ARGUMENT', /got -1 at position 70/);
+  const expectedAt = (row, column) => (picks[row] < 0 ? 0 : picks[row] * width + column);
+  const isWrong = (cell, at) => cell !== expectedAt(Math.floor(at / width), at % width);
+  t.is((await picked.read()).findIndex(isWrong), -1);
+});
+
 deviceTest('concat widens, keeps channels-last, and may write over its inputs', async (t, device) => {
   const image = (channels, dtype) => ws.zeros([2, 4, 5, channels], { dtype, device }).permute([0, 3, 1, 2]);
   const joined = ws.concat([image(1, 'float16'), image(3, 'bfloat16')], { dim: 1 });
@@ -68,7 +136,9 @@ deviceTest('indexSelect’s gradient sums each row’s terms, for many rows or m
     [3, 8, 5000],
     [256, 5, 700],
     [70_000, 1, 140_001],
-    [2, 1, 140_001],
+    [2, 1, 300_001],
+    [40, 19, 4097],
+    [900, 19, 300],
     [4, 8, 0],
   ]) {
     // Cubing makes the first rows common, like the words of a text. Small integers sum exactly.
@@ -102,6 +172,13 @@ deviceTest('indexSelect’s gradient adds to a wider or strided grad, and skips 
       t.deepEqual(await readValues(grad), rowsOf(1.5, 0.5, 301.5));
     }
   }
+  const odd = { value: ws.zeros([3, 11], { dtype: 'float16', device }), grad: ws.full([3, 11], 0.5, { device }) };
+  const picks = ws.tensor([0, ...Array(301).fill(2)], { dtype: 'int16', device });
+  ws.gradients([odd], () => ws.sum(ws.indexSelect(odd.value, picks)), { accumulate: true });
+  t.deepEqual(
+    await readValues(odd.grad),
+    [1.5, 0.5, 301.5].flatMap((level) => Array(11).fill(level)),
+  );
   const parameter = ws.parameter(value);
   ws.gradients([parameter], lossOf([1, -1, 3]));
   await assertRejects(t, ws.synchronize(device), 'ERR_INVALID_ARGUMENT', /^indexSelect: /);

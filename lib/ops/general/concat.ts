@@ -1,14 +1,14 @@
+import { native } from '../../runtime/addon.js';
 import { expectArray, expectOptions } from '../../runtime/arguments.js';
 import { show, unexpected } from '../../runtime/errors.js';
 import { copy } from '../../tensor/copy.js';
 import { atLeastAsWide, FLOATS } from '../../tensor/dtype.js';
 import { overlaps } from '../../tensor/overlap.js';
-import { slice } from '../../tensor/reshaping.js';
-import { expectDim, expectWithinLimits, sameShape } from '../../tensor/shape.js';
+import { expectDim, expectWithinLimits, type Shape } from '../../tensor/shape.js';
 import type { Tensor } from '../../tensor/tensor.js';
-import type { View } from '../../tensor/view.js';
+import { restride, slot, type View } from '../../tensor/view.js';
 import { defineOp, launch } from '../gateway.js';
-import { resultOf } from '../launch.js';
+import { type Launch, resultOf } from '../launch.js';
 import type { OutOptions } from './formula.js';
 import { stridesLike, widerOf } from './results.js';
 
@@ -18,6 +18,42 @@ export interface ConcatOptions extends OutOptions {
    * @defaultValue 0
    */
   dim?: number;
+}
+
+// The most that one call of the addon takes. The same in native/core/ops/copy.h.
+const MOST_PARTS = 16;
+
+function agreeBesides(dim: number, a: Shape, b: Shape): boolean {
+  for (let at = 0; at < a.length; at++) if (at !== dim && a[at] !== b[at]) return false;
+  return a.length === b.length;
+}
+
+function withExtent(shape: Shape, dim: number, extent: number): Shape {
+  const changed = shape.slice();
+  changed[dim] = extent;
+  return changed;
+}
+
+function section(whole: View, dim: number, start: number, extent: number): View {
+  if (extent === whole.shape[dim]) return whole;
+  return restride(
+    whole,
+    withExtent(whole.shape, dim, extent),
+    whole.strides,
+    whole.offset + start * whole.strides[dim],
+  );
+}
+
+function join(call: Launch, whole: View, dim: number, parts: View[]): void {
+  if (whole.size === 0) return;
+  for (let next = 0, start = 0, end = 0; end < whole.shape[dim]; start = end) {
+    const slots = [];
+    for (; next < parts.length && slots.length < MOST_PARTS; next++) {
+      if (parts[next].size > 0) slots.push(slot(parts[next]));
+      end += parts[next].shape[dim];
+    }
+    native.concat(call.stream, slot(section(whole, dim, start, end - start)), dim, ...slots);
+  }
 }
 
 /** Joins tensors that agree in every other dim. Floats give the widest dtype, and the largest tensor sets the layout. */
@@ -30,35 +66,41 @@ export const concat = defineOp('concat', (operands, tensors: readonly Tensor[], 
   const { dim: chosenDim = 0, out } = expectOptions(op, options, ['dim', 'out']);
   const dim = expectDim(op, 'dim', chosenDim, first.shape.length);
 
-  let [dtype, largest, extent] = [first.dtype, first, 0];
-  const parts = list.map((tensor, index) => {
+  const parts = [first];
+  let dtype = first.dtype;
+  let largest = first;
+  let extent = first.shape[dim];
+  for (let index = 1; index < list.length; index++) {
     const name = `tensors[${index}]`;
-    const view = index === 0 ? first : operands.tensor(name, tensor, FLOATS.includes(dtype) ? FLOATS : [dtype]);
-    if (!sameShape(view.shape, first.shape.with(dim, view.shape[dim])))
-      throw unexpected(op, `the shape of ${name}`, `${show(first.shape)} in all but dim ${dim}`, view.shape);
-    dtype = widerOf(dtype, view.dtype);
-    if (view.size > largest.size) largest = view;
-    const start = extent;
-    extent += view.shape[dim];
-    return { view, within: (whole: View) => slice(whole, dim, start, start + view.shape[dim]) };
-  });
-  const shape = expectWithinLimits(op, "the result's shape", first.shape.with(dim, extent));
-  const given = operands.optionalWritten('out', out, atLeastAsWide(dtype), shape);
+    const part = operands.tensor(name, list[index], FLOATS.includes(dtype) ? FLOATS : [dtype]);
+    if (!agreeBesides(dim, part.shape, first.shape))
+      throw unexpected(op, `the shape of ${name}`, `${show(first.shape)} in all but dim ${dim}`, part.shape);
+    dtype = widerOf(dtype, part.dtype);
+    if (part.size > largest.size) largest = part;
+    extent += part.shape[dim];
+    parts.push(part);
+  }
+  const shape = expectWithinLimits(op, "the result's shape", withExtent(first.shape, dim, extent));
+  const given = out === undefined ? undefined : operands.written('out', out, atLeastAsWide(dtype), shape);
 
   return launch(
     operands,
     (call) => {
-      const isApart = given && !parts.some(({ view }) => overlaps(given, view));
+      const isApart = given && !parts.some((part) => overlaps(given, part));
       const target = isApart ? given : call.allocate(shape, dtype, stridesLike(largest, shape));
-      for (const { view, within } of parts) copy(op, within(target), view);
+      join(call, target, dim, parts);
       if (given && !isApart) copy(op, given, target);
       return resultOf(out, target);
     },
     (node, result) => {
-      const gradients = parts.map(({ view }) => node.gradientOf(view));
+      const gradients = parts.map((part) => node.gradientOf(part));
       node.derive(result, (upstream) => {
         const total = upstream.totalView();
-        parts.forEach(({ within }, index) => gradients[index]?.addView(within(total)));
+        let start = 0;
+        parts.forEach(({ shape }, index) => {
+          gradients[index]?.addView(section(total, dim, start, shape[dim]));
+          start += shape[dim];
+        });
       });
     },
   );

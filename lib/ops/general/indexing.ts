@@ -2,7 +2,6 @@ import type { Gradient } from '../../autograd/gradient.js';
 import { native } from '../../runtime/addon.js';
 import { expectOptions } from '../../runtime/arguments.js';
 import { unexpected } from '../../runtime/errors.js';
-import { fill } from '../../tensor/copy.js';
 import { INTEGERS, wideOf } from '../../tensor/dtype.js';
 import { expectWithinLimits, sizeOf } from '../../tensor/shape.js';
 import type { Tensor } from '../../tensor/tensor.js';
@@ -20,7 +19,6 @@ function scatterRows(out: View, accumulate: boolean, grad: View, indices: View):
     const terms = isWritable ? call.input(grad) : call.copyOf(grad, undefined, out.dtype);
     const positions = call.input(indices);
     const target = call.output(out, { preserve: accumulate });
-    if (!accumulate) fill(OP, target, 0);
     native.indexAdd(
       call.stream,
       out.shape[0],
@@ -29,6 +27,7 @@ function scatterRows(out: View, accumulate: boolean, grad: View, indices: View):
       slot(terms),
       slot(positions),
       slot(target),
+      accumulate,
     );
   });
 }

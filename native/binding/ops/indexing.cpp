@@ -27,8 +27,9 @@ WS_EXPORT(indexAdd) {
                     count,
                     x,
                     call.dense(count, Integers::kMask),
-                    call.dense(times(rows, rowLength), only(x.dtype) | only(wideOf(x.dtype)))};
-  if (rows > 0 && rowLength > 0 && count > 0) call.submit(op);
+                    call.dense(times(rows, rowLength), only(x.dtype) | only(wideOf(x.dtype))),
+                    call.flag()};
+  if (rows > 0 && rowLength > 0) call.submit(op);
 }
 
 }  // namespace warpstep::binding

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/ops/op.h"
+#include "core/ops/copy.h"
 
 namespace warpstep {
 
@@ -19,12 +19,12 @@ struct IndexSelect {
 struct IndexAdd {
   int64_t rows, rowLength, count;
   Dense x, indices, out;
+  // Without it, `out` starts from zeros.
+  bool accumulate;
 
   // `rows` for an index out of range.
-  WS_INLINE uint32_t rowOf(int64_t position) const {
-    const int64_t row = Integers::load<int64_t>(indices.data, indices.dtype, position);
-    return uint32_t(row >= 0 && row < rows ? row : rows);
-  }
+  WS_INLINE uint32_t rowOf(int64_t index) const { return uint32_t(uint64_t(index) < uint64_t(rows) ? index : rows); }
+  Fill clearing() const { return {{out, false, false, 1, {rows * rowLength}, {1}}, 0}; }
 
   void runOnCpu() const;
   void runOnCuda(cuda::Stream& stream) const;

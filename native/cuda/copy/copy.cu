@@ -99,7 +99,7 @@ void warpstep::Copy::runOnCuda(cuda::Stream& stream) const {
         runsAreWholePacks(layout, kTo, 0, destination, kLength) && runsAreWholePacks(layout, kFrom, 0, source, kLength);
     if (packs)
       launchStrided<kLength>(stream, to, from, layout);
-    else
+    else if (!copyOddRows(stream, *this, layout))
       launchStrided<1>(stream, to, from, layout);
   };
   if (!dispatchCommon(*this, strided)) forEachElement(stream, layout, CopyAny{destination, source, flips()});

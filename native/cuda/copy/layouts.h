@@ -12,10 +12,13 @@ constexpr int kTo = 0, kFrom = 1;
 bool copyByTiles(Stream& stream, const Copy& copy, const Layout<2>& layout, int dim);
 bool copyFewChannels(Stream& stream, const Copy& copy, const Layout<2>& layout, int dim);
 
-// The dimensions other than 0 and `dim`.
+// For rows that are not whole packs, if the destination is contiguous and no bits change. Returns false otherwise.
+bool copyOddRows(Stream& stream, const Copy& copy, const Layout<2>& layout);
+
+// The dimensions other than 0 and `dim`, which may be 0 too.
 inline Layout<2> batchOf(Layout<2> layout, int dim) {
   int kept = 0;
-  layout.size /= layout.shape[0] * layout.shape[dim];
+  layout.size /= layout.shape[0] * (dim == 0 ? 1 : layout.shape[dim]);
   for (int other = 1; other < layout.rank; ++other) {
     if (other == dim) continue;
     layout.shape[kept] = layout.shape[other];

@@ -1,251 +1,262 @@
-// Adds rows at indices without floating-point atomics. A stable radix sort by row makes each row's terms one run, in
-// the order of their positions, and one thread for each pack of columns sums that run. So that a row with thousands of
-// terms does not hold the rest up, every aligned chunk of 32 terms that lies within one run is summed beforehand, and
-// likewise every 32 such chunks, and so on. A run then takes at most 62 additions at each level.
-#include "core/ops/indexing.h"
+// Adds rows at indices without floating-point atomics. Once sorted, each row's terms are one run, in the order of their
+// positions. A run is a task, which one thread for each pack of columns sums. So that a row with thousands of terms
+// does not hold the rest up, a long run is split into a task for each chunk of the sorted terms that starts within it,
+// and a warp for each pack of columns then adds those partial sums. Packs are cut so that they are aligned in the
+// output.
+#include "cuda/indexing/sort.h"
+#include "cuda/kernel/cover.cuh"
 #include "cuda/kernel/divider.cuh"
-#include "cuda/kernel/pack.cuh"
 #include "cuda/kernel/reduce.cuh"
 
 namespace warpstep::cuda {
 namespace {
 
-struct alignas(8) Term {
-  uint32_t row, position;
+// How many loads a thread has in flight.
+constexpr int kBatch = 4;
+
+struct alignas(kPackBytes) Task {
+  static constexpr uint32_t kIdle = UINT32_MAX;
+  uint32_t row, begin, end;
+  // In the first task of a long run, how many it has. Otherwise 0.
+  uint32_t pieces;
+  // Of the first terms, which saves the threads that sum them a trip to memory.
+  uint32_t positions[kBatch];
 };
 
-constexpr int kDigitBits = 8, kDigits = 1 << kDigitBits;
-
-// One pass of the sort. Block t takes the t-th tile of the terms, and its thread d keeps the books of digit d.
-struct SortPass {
-  IndexAdd op;
-  // Null in the first pass, which reads the indices.
-  const Term* from;
-  Term* to;
-  // [tiles, kDigits]
-  uint32_t* counts;
-  int64_t tileLength;
-  int shift;
-
-  WS_DEVICE Term termAt(int64_t at) const { return from ? from[at] : Term{op.rowOf(at), uint32_t(at)}; }
-  WS_DEVICE uint32_t digitOf(Term term) const { return term.row >> shift & (kDigits - 1); }
-  WS_DEVICE int64_t begin() const { return blockIdx.x * tileLength; }
-  WS_DEVICE int64_t end() const { return min(op.count, begin() + tileLength); }
-};
-
-__global__ void __launch_bounds__(kDigits) countDigits(SortPass pass) {
-  awaitEarlierKernels();
-  __shared__ uint32_t counts[kDigits];
-  counts[threadIdx.x] = 0;
-  __syncthreads();
-  for (int64_t at = pass.begin() + threadIdx.x; at < pass.end(); at += kDigits)
-    atomicAdd(&counts[pass.digitOf(pass.termAt(at))], 1u);
-  __syncthreads();
-  pass.counts[blockIdx.x * kDigits + threadIdx.x] = counts[threadIdx.x];
-}
-
-__global__ void __launch_bounds__(kDigits) placeByDigit(SortPass pass) {
-  awaitEarlierKernels();
-  constexpr int kWarps = kDigits / kWarp;
-  __shared__ uint32_t totals[kDigits], places[kWarps][kDigits];
-  const int own = threadIdx.x, warp = own / kWarp, lane = own % kWarp;
-
-  // This tile's terms of a digit come after all terms of smaller digits, and after earlier tiles' of the same one.
-  uint32_t total = 0, next = 0;
-#pragma unroll 8
-  for (unsigned tile = 0; tile < gridDim.x; ++tile) {
-    const uint32_t count = pass.counts[tile * kDigits + own];
-    total += count;
-    if (tile < blockIdx.x) next += count;
-  }
-  totals[own] = total;
-  __syncthreads();
-#pragma unroll 8
-  for (int digit = 0; digit < own; ++digit) next += totals[digit];
-
-  for (int64_t first = pass.begin(); first < pass.end(); first += kDigits) {
-    const bool exists = first + own < pass.end();
-    const Term term = exists ? pass.termAt(first + own) : Term{};
-    const uint32_t digit = exists ? pass.digitOf(term) : kDigits;
-#pragma unroll
-    for (auto& ofWarp : places) ofWarp[own] = 0;
-    __syncthreads();
-    const unsigned peers = __match_any_sync(kAllLanes, digit);
-    const int earlierPeers = __popc(peers & ((1u << lane) - 1));
-    if (exists && earlierPeers == 0) places[warp][digit] = __popc(peers);
-    __syncthreads();
-    // Each warp's count of a digit becomes the place of its first term with that digit.
-#pragma unroll
-    for (auto& ofWarp : places) {
-      const uint32_t count = ofWarp[own];
-      ofWarp[own] = next;
-      next += count;
-    }
-    __syncthreads();
-    if (exists) pass.to[places[warp][digit] + earlierPeers] = term;
-    __syncthreads();
-  }
-}
-
-constexpr int kChunkBits = 5, kChunkLength = 1 << kChunkBits, kMostLevels = 4;
-
-// Level 0 is the terms, and an item of each further level is the sum of a chunk of the level below.
-template <class T, int V>
-struct Runs {
-  using W = Wide<T>;
+struct Plan {
   IndexAdd op;
   const Term* terms;
-  // The levels from 1 on, one after another, as rows. Only items that lie within one run are filled.
-  W* chunkSums;
-  int levels;
+  // One for each chunk, and then one for each row, or with far more rows than terms, for each term.
+  Task* tasks;
+  int64_t chunks, taskCount;
+  bool byRow;
+  uint32_t chunkLength, longestWholeRun;
+  // [chunks, packs] packs of the wide type.
+  void* partialSums;
   Divider<int64_t> packsPerRow;
+  // Of x.
+  uint64_t rowBytes;
+  // How many elements into a pack the output starts.
+  uint32_t firstLead;
 
-  WS_INLINE static int64_t itemsBelow(int level, int64_t count) {
-    int64_t items = 0;
-    for (int lower = 1; lower < level; ++lower) items += count >> lower * kChunkBits;
-    return items;
-  }
-  WS_DEVICE W* sumsOf(int level) const { return chunkSums + itemsBelow(level, op.count) * op.rowLength; }
-
-  // Adds the packs at rowAt(begin), ..., rowAt(end - 1), with several loads in flight.
-  template <class RowAt>
-  WS_DEVICE static void addRows(W (&sums)[V], int64_t begin, int64_t end, RowAt rowAt) {
-    using Loaded = Pack<std::decay_t<decltype(*rowAt(0))>, V>;
-    constexpr int kBatch = sizeof(Loaded) > kPackBytes ? 2 : 4;
-#pragma unroll 1
-    for (int64_t first = begin; first < end; first += kBatch) {
-      Loaded loaded[kBatch];
+  struct Run {
+    uint32_t begin, end;
+  };
+  // Searches for both ends at once, four ways at each step, since the time goes into waiting for loads.
+  WS_DEVICE Run runOf(uint32_t row) const {
+    const uint32_t count = uint32_t(op.count);
+    const auto rowBefore = [&](uint32_t place) { return place <= count ? terms[place - 1].row : UINT32_MAX; };
+    Run run{0, 0};
+    for (uint32_t step = 1u << ((31 - __clz(count)) & ~1); step > 0; step /= 4) {
+      uint32_t beforeBegin[3], beforeEnd[3];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) loaded[i] = Loaded::load(rowAt(min(first + i, end - 1)), first + i < end);
+      for (int i = 0; i < 3; ++i)
+        beforeBegin[i] = rowBefore(run.begin + (i + 1) * step), beforeEnd[i] = rowBefore(run.end + (i + 1) * step);
 #pragma unroll
-      for (const Loaded& pack : loaded) {
-#pragma unroll
-        for (int j = 0; j < V; ++j) sums[j] += convert<W>(pack[j]);
-      }
+      for (int i = 0; i < 3; ++i)
+        run.begin += beforeBegin[i] < row ? step : 0, run.end += beforeEnd[i] <= row ? step : 0;
     }
+    return run;
   }
 
-  WS_DEVICE void addItems(W (&sums)[V], int level, int64_t begin, int64_t end, int64_t column) const {
-    if (level == 0)
-      return addRows(sums, begin, end,
-                     [&](int64_t at) { return op.x.as<T>() + terms[at].position * op.rowLength + column; });
-    const W* items = sumsOf(level) + column;
-    addRows(sums, begin, end, [&](int64_t at) { return items + at * op.rowLength; });
+  WS_DEVICE Task chunkTask(uint32_t chunk) const {
+    const uint32_t row = terms[chunk * chunkLength].row;
+    const Run run = runOf(row);
+    const uint32_t length = run.end - run.begin;
+    if (row == op.rows || length <= longestWholeRun) return {Task::kIdle};
+    const uint32_t firstChunk = (run.begin + chunkLength - 1) / chunkLength, piece = chunk - firstChunk;
+    const uint32_t pieces = (run.end - 1) / chunkLength + 1 - firstChunk;
+    const auto startOf = [&](uint32_t at) { return run.begin + at * (length / pieces) + min(at, length % pieces); };
+    return {row, startOf(piece), startOf(piece + 1), piece == 0 ? pieces : 0};
   }
 
-  // Where the row's run starts, or would.
-  WS_DEVICE int64_t headOf(uint32_t row) const {
-    int64_t low = 0;
-    for (int64_t high = op.count; low < high;) {
-      const int64_t middle = (low + high) / 2;
-      if (terms[middle].row < row)
-        low = middle + 1;
-      else
-        high = middle;
-    }
-    return low;
-  }
-
-  // Gallops, since most runs are short, and then bisects.
-  WS_DEVICE int64_t endOfRun(int64_t head) const {
-    const uint32_t row = terms[head].row;
-    int64_t last = head, reach = 1;
-    for (; last + reach < op.count && terms[last + reach].row == row; reach *= 2) last += reach;
-    for (reach /= 2; reach > 0; reach /= 2) {
-      if (last + reach < op.count && terms[last + reach].row == row) last += reach;
-    }
-    return last + 1;
+  WS_DEVICE Task wholeRunTask(uint32_t index) const {
+    const uint32_t row = byRow ? index : terms[index].row;
+    if (!byRow && (row == op.rows || (index > 0 && terms[index - 1].row == row))) return {Task::kIdle};
+    const Run run = runOf(row);
+    if (run.end - run.begin > longestWholeRun || (op.accumulate && run.begin == run.end)) return {Task::kIdle};
+    return {row, run.begin, run.end};
   }
 };
 
-// A thread for each item of the level and pack of columns.
-template <class T, int V>
-__global__ void __launch_bounds__(kBlock) sumChunks(Runs<T, V> runs, int level) {
+__global__ void __launch_bounds__(kBlock) planTasks(Plan plan) {
   awaitEarlierKernels();
-  const auto [item, pack] = runs.packsPerRow(int64_t(blockIdx.x) * kBlock + threadIdx.x);
-  const int64_t begin = item << level * kChunkBits, end = (item + 1) << level * kChunkBits;
-  if (end > runs.op.count || runs.terms[begin].row != runs.terms[end - 1].row) return;
-  Wide<T> sums[V] = {};
-  runs.addItems(sums, level - 1, item * kChunkLength, (item + 1) * kChunkLength, pack * V);
-  Pack<Wide<T>, V>::of(sums).store(runs.sumsOf(level) + item * runs.op.rowLength + pack * V);
+  const int64_t index = int64_t(blockIdx.x) * kBlock + threadIdx.x;
+  if (index >= plan.taskCount) return;
+  Task task = index < plan.chunks ? plan.chunkTask(uint32_t(index)) : plan.wholeRunTask(uint32_t(index - plan.chunks));
+#pragma unroll
+  for (int i = 0; i < kBatch; ++i) {
+    if (task.begin + i < task.end) task.positions[i] = plan.terms[task.begin + i].position;
+  }
+  plan.tasks[index] = task;
 }
 
-// For each pack of columns, a thread for each term, of which only those at the head of a run have work. With `byRow`,
-// for far fewer rows than terms, there is one for each row, which searches for its run.
-template <class T, int V>
-__global__ void __launch_bounds__(kBlock) sumRuns(Runs<T, V> runs, bool byRow) {
+// One pack of one row of the output.
+template <class T, bool Aligned>
+struct Target {
+  using W = Wide<T>;
+  static constexpr int V = kPackLength<T>;
+  const Plan& plan;
+  uint32_t row;
+  int64_t pack, firstColumn;
+  // None if the row's packs end before this one.
+  int count = V;
+
+  WS_DEVICE Target(const Plan& plan, uint32_t row, int64_t pack)
+      : plan(plan), row(row), pack(pack), firstColumn(pack * V) {
+    if (Aligned) return;
+    const int lead = (plan.firstLead + row * uint32_t(plan.op.rowLength)) % V, skipped = pack == 0 ? lead : 0;
+    firstColumn += skipped - lead;
+    count = int(min(plan.op.rowLength - firstColumn, int64_t(V - skipped)));
+  }
+
+  WS_DEVICE W* partialSum(int64_t chunk) const {
+    return static_cast<W*>(plan.partialSums) + (chunk * plan.packsPerRow.divisor + pack) * V;
+  }
+
+  WS_DEVICE void store(W (&sums)[V]) const {
+    const auto storeIn = [&](auto* out) {
+      using Out = std::decay_t<decltype(*out)>;
+      out += row * plan.op.rowLength + firstColumn;
+      if (plan.op.accumulate) {
+        const auto earlier = Pack<Out, V>::load(out, count == V ? V : 0);
+#pragma unroll
+        for (int j = 0; j < V; ++j) {
+          if (j < count) sums[j] += convert<W>(count == V ? earlier[j] : out[j]);
+        }
+      }
+      Pack<Out, V>::of(sums).template store<Aligned>(out, count);
+    };
+    if (kIsNarrowFloat<T> && plan.op.out.dtype == dtypeOf<T>())
+      storeIn(plan.op.out.as<T>());
+    else
+      storeIn(plan.op.out.as<W>());
+  }
+};
+
+template <class T, bool Aligned>
+__global__ void __launch_bounds__(kBlock, blocksAtOnce(4, kBlock)) sumTasks(Plan plan) {
+  awaitEarlierKernels();
+  constexpr int V = kPackLength<T>;
+  const auto [index, pack] = plan.packsPerRow(int64_t(blockIdx.x) * blockDim.x + threadIdx.x);
+  if (index >= plan.taskCount) return;
+  Task task = plan.tasks[index];
+  const Target<T, Aligned> target(plan, task.row, pack);
+  if (task.row == Task::kIdle || target.count <= 0) return;
+  const char* x = plan.op.x.as<char>() + target.firstColumn * sizeof(T);
+
+  Wide<T> sums[V] = {};
+  const Term* next = plan.terms + task.begin + kBatch;
+#pragma unroll 1
+  for (int left = task.end - task.begin; left > 0; left -= kBatch, next += kBatch) {
+    std::conditional_t<Aligned, Pack<T>, Cover> loaded[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const auto* from = reinterpret_cast<const T*>(x + task.positions[i] * plan.rowBytes);
+      if (kBatch + i < left) task.positions[i] = next[i].position;
+      if constexpr (Aligned)
+        loaded[i] = Pack<T>::load(from, i < left ? V : 0);
+      else
+        loaded[i].load(from, i < left, 0, target.count * sizeof(T));
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (!Aligned && i == left) break;
+      Pack<T> terms;
+      if constexpr (Aligned)
+        terms = loaded[i];
+      else
+        terms = loaded[i].template pack<T>();
+#pragma unroll
+      for (int j = 0; j < V; ++j) sums[j] += convert<Wide<T>>(terms[j]);
+    }
+  }
+  if (index < plan.chunks)
+    Pack<Wide<T>, V>::of(sums).store(target.partialSum(index));
+  else
+    target.store(sums);
+}
+
+// A warp finishes one pack of the long runs that start in 32 chunks.
+template <class T, bool Aligned>
+__global__ void __launch_bounds__(kBlock) sumPieces(Plan plan) {
   awaitEarlierKernels();
   using W = Wide<T>;
-  const IndexAdd& op = runs.op;
-  const auto [task, pack] = runs.packsPerRow(int64_t(blockIdx.x) * kBlock + threadIdx.x);
-  if (task >= (byRow ? op.rows : op.count)) return;
-  const int64_t head = byRow ? runs.headOf(uint32_t(task)) : task, column = pack * V;
-  if (head == op.count) return;
-  const uint32_t row = runs.terms[head].row;
-  if (byRow ? row != task : row == op.rows || (head > 0 && runs.terms[head - 1].row == row)) return;
+  constexpr int V = kPackLength<T>;
+  const int lane = threadIdx.x % kWarp;
+  const auto [group, pack] = plan.packsPerRow((int64_t(blockIdx.x) * kBlock + threadIdx.x) / kWarp);
+  const int64_t firstChunk = group * kWarp;
+  uint32_t ownRow = 0, ownPieces = 0;
+  if (firstChunk + lane < plan.chunks)
+    ownRow = plan.tasks[firstChunk + lane].row, ownPieces = plan.tasks[firstChunk + lane].pieces;
 
-  // At each level, the items before the run's first whole chunk and after its last. The chunks are the next level's.
-  W sums[V] = {};
-  int64_t begin = head, end = runs.endOfRun(head);
+  for (unsigned heads = __ballot_sync(kAllLanes, ownPieces > 0); heads != 0; heads &= heads - 1) {
+    const int head = __ffs(heads) - 1;
+    const uint32_t pieces = __shfl_sync(kAllLanes, ownPieces, head);
+    const Target<T, Aligned> target(plan, __shfl_sync(kAllLanes, ownRow, head), pack);
+    // In float64, since there is no limit to how many a lane adds.
+    double totals[V] = {};
 #pragma unroll 1
-  for (int level = 0; begin < end; ++level) {
-    const int64_t firstChunk = divideUp(begin, kChunkLength), endChunk = end / kChunkLength;
-    const bool isTop = level + 1 == runs.levels || firstChunk >= endChunk;
-    runs.addItems(sums, level, begin, isTop ? end : firstChunk * kChunkLength, column);
-    if (isTop) break;
-    runs.addItems(sums, level, endChunk * kChunkLength, end, column);
-    begin = firstChunk, end = endChunk;
+    for (uint32_t piece = lane; piece < pieces; piece += kBatch * kWarp) {
+      Pack<W, V> partials[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const uint32_t at = piece + i * kWarp;
+        partials[i] = Pack<W, V>::load(target.partialSum(firstChunk + head + at), at < pieces ? V : 0);
+      }
+#pragma unroll
+      for (int j = 0; j < V; ++j) {
+        W sum = partials[0][j];
+#pragma unroll
+        for (int i = 1; i < kBatch; ++i) sum += partials[i][j];
+        totals[j] += sum;
+      }
+    }
+    W sums[V];
+#pragma unroll
+    for (int j = 0; j < V; ++j) sums[j] = reduceLanes(W(totals[j]));
+    if (lane == 0) target.store(sums);
   }
-  const auto addTo = [&](auto* out) {
-    out += row * op.rowLength + column;
-    runs.addRows(sums, 0, 1, [&](int64_t) { return out; });
-    Pack<std::decay_t<decltype(*out)>, V>::of(sums).store(out);
-  };
-  if (kIsNarrowFloat<T> && op.out.dtype == dtypeOf<T>())
-    addTo(op.out.as<T>());
-  else
-    addTo(op.out.as<W>());
 }
 
-template <class T, int V>
+template <class T>
 void launchIndexAdd(Stream& stream, const IndexAdd& op) {
-  if constexpr (V > 1) {
-    if (op.rowLength % V != 0 || !isAligned(op.x.data) || !isAligned(op.out.data))
-      return launchIndexAdd<T, 1>(stream, op);
-  }
-  constexpr int64_t kMostTiles = 256;
-  const int64_t tileLength = roundUp(divideUp(op.count, kMostTiles), 2 * kDigits),
-                tiles = divideUp(op.count, tileLength);
-  // A level is worth its launch if the one below could otherwise have a run of several chunks.
-  int levels = 1;
-  while (levels < kMostLevels && op.count >> levels * kChunkBits >= 4) ++levels;
+  constexpr int V = kPackLength<T>;
+  const bool aligned = op.rowLength % V == 0 && isAligned(op.x.data) && isAligned(op.out.data);
+  const int64_t packs = divideUp(op.rowLength + (aligned ? 0 : V - 1), V);
+  // Chunks are as long as leaves a large card enough threads. The order of the sums depends on nothing but the sizes.
+  constexpr int64_t kThreadsWanted = 1 << 18;
+  const int chunkLength = powerOfTwoAtLeast(op.count * op.rowLength / V / kThreadsWanted, 16, 64);
 
-  const int64_t sumBytes =
-      roundUp(Runs<T, V>::itemsBelow(levels, op.count) * op.rowLength * sizeof(Wide<T>), kPackBytes);
-  char* scratch = stream.scratch<char>(sumBytes + 2 * op.count * sizeof(Term) + tiles * kDigits * sizeof(uint32_t));
-  Term* const buffers = reinterpret_cast<Term*>(scratch + sumBytes);
-  SortPass pass{op, nullptr, buffers, reinterpret_cast<uint32_t*>(buffers + 2 * op.count), tileLength, 0};
-  for (; op.rows >> pass.shift > 0; pass.shift += kDigitBits) {
-    launch(stream, countDigits, {tiles, kDigits}, pass);
-    launch(stream, placeByDigit, {tiles, kDigits}, pass);
-    pass.from = pass.to;
-    pass.to = pass.to == buffers ? buffers + op.count : buffers;
-  }
+  Plan plan{op};
+  plan.byRow = op.rows <= 2 * op.count;
+  plan.chunkLength = chunkLength;
+  plan.longestWholeRun = 2 * chunkLength;
+  plan.chunks = op.count > plan.longestWholeRun ? divideUp(op.count, chunkLength) : 0;
+  plan.taskCount = plan.chunks + (plan.byRow ? op.rows : op.count);
+  plan.packsPerRow = Divider<int64_t>(packs);
+  plan.rowBytes = op.rowLength * sizeof(T);
+  plan.firstLead = reinterpret_cast<uintptr_t>(op.out.data) / sizeOf(op.out.dtype) % V;
+  if (!plan.byRow && !op.accumulate) op.clearing().runOnCuda(stream);
+  if (op.count == 0) return;
 
-  const int64_t packs = op.rowLength / V;
-  const Runs<T, V> runs{op, pass.from, reinterpret_cast<Wide<T>*>(scratch), levels, Divider<int64_t>(packs)};
-  for (int level = 1; level < levels; ++level)
-    launch(stream, sumChunks<T, V>, {divideUp((op.count >> level * kChunkBits) * packs, kBlock)}, runs, level);
-  const bool byRow = op.rows < op.count / 8;
-  launch(stream, sumRuns<T, V>, {divideUp((byRow ? op.rows : op.count) * packs, kBlock)}, runs, byRow);
+  const int64_t taskBytes = plan.taskCount * sizeof(Task), sumBytes = plan.chunks * packs * V * sizeof(Wide<T>);
+  char* scratch = stream.scratch<char>(taskBytes + sumBytes + sortScratchBytes(op.count));
+  plan.tasks = reinterpret_cast<Task*>(scratch);
+  plan.partialSums = scratch + taskBytes;
+  plan.terms = sortTerms(stream, op, scratch + taskBytes + sumBytes);
+  launch(stream, planTasks, {divideUp(plan.taskCount, kBlock)}, plan);
+  // A small block waits less for its longest task, but with most tasks empty, starting so many blocks takes longer.
+  const int threads = op.count < op.rows ? kBlock : kBlock / 2;
+  launch(stream, aligned ? sumTasks<T, true> : sumTasks<T, false>, {divideUp(plan.taskCount * packs, threads), threads},
+         plan);
+  launch(stream, aligned ? sumPieces<T, true> : sumPieces<T, false>,
+         {divideUp(divideUp(plan.chunks, kWarp) * packs, kBlock / kWarp)}, plan);
 }
 
 }  // namespace
 }  // namespace warpstep::cuda
 
 void warpstep::IndexAdd::runOnCuda(cuda::Stream& stream) const {
-  dispatch(Floats{}, x.dtype, [&](auto tag) {
-    using T = WS_TYPE(tag);
-    cuda::launchIndexAdd<T, cuda::kPackLength<T>>(stream, *this);
-  });
+  dispatch(Floats{}, x.dtype, [&](auto tag) { cuda::launchIndexAdd<WS_TYPE(tag)>(stream, *this); });
 }

@@ -1,78 +1,89 @@
-// Rows are moved in units: the widest of 1 to 16 bytes that they are aligned to. A thread writes a few runs of the
-// output that lie a block apart. A run is 16 bytes where rows are at least that long, and is otherwise one unit, so it
-// comes from at most two rows.
-#include "core/ops/indexing.h"
-#include "cuda/kernel/divider.cuh"
-#include "cuda/kernel/pack.cuh"
+// Picked rows are a source for the kernels of copy/runs.cuh, except where a table that outgrows L2 is read many times.
+#include "cuda/copy/runs.cuh"
+#include "cuda/indexing/indices.cuh"
+#include "cuda/kernel/reduce.cuh"
 
 namespace warpstep::cuda {
 namespace {
 
-constexpr int kRunsPerThread = 2;
+// Where a row starts in the table, in bytes. A bad index is reported, and gives -1.
+WS_DEVICE int64_t offsetOfRow(const IndexSelect& op, int64_t position, int64_t row) {
+  if (uint64_t(row) < uint64_t(op.rows)) return row * op.rowBytes;
+  op.faults.raise(FaultKind::Index, position, row, op.rows);
+  return -1;
+}
 
-template <class Unit, int RunLength>
-__global__ void __launch_bounds__(kBlock) selectRows(IndexSelect op, Divider<int64_t> unitsPerRow) {
-  awaitEarlierKernels();
-  const int64_t rowLength = unitsPerRow.divisor, size = op.count * rowLength;
-  const auto startOf = [](int run) {
-    return ((int64_t(blockIdx.x) * kRunsPerThread + run) * kBlock + threadIdx.x) * RunLength;
-  };
-  // Null for a bad index, which the thread that has its row's first unit reports.
-  const auto rowAt = [&](int64_t position, bool reports) -> const Unit* {
-    const int64_t row = Integers::load<int64_t>(op.indices.data, op.indices.dtype, position);
-    if (row >= 0 && row < op.rows) return op.rowBytes > 0 ? op.x.as<Unit>() + row * rowLength : nullptr;
-    if (reports) op.faults.raise(FaultKind::Index, position, row, op.rows);
-    return nullptr;
-  };
+WS_DEVICE int64_t offsetOfPick(const IndexSelect& op, int64_t position) {
+  return offsetOfRow(op, position, Integers::load<int64_t>(op.indices.data, op.indices.dtype, position));
+}
 
-  Unit units[kRunsPerThread][RunLength] = {};
+struct LocatePicks {
+  static constexpr bool kIsReadAgain = true;
+  IndexSelect op;
+
+  template <class List>
+  WS_DEVICE void operator()(int64_t first, int count, List list) const {
+    if (threadIdx.x >= count) return;
+    constexpr int kRounds = kPiecesPerThread + 1;
+    int64_t rows[kRounds];
+    loadIndices(rows, op.indices, first + threadIdx.x, kBlock, first + count);
+#pragma unroll 1
+    for (int pick = threadIdx.x; pick < count; pick += kBlock) {
+      list(pick, offsetOfRow(op, first + pick, rows[0]));
 #pragma unroll
-  for (int run = 0; run < kRunsPerThread; ++run) {
-    if (startOf(run) >= size) break;
-    const auto [position, column] = unitsPerRow(startOf(run));
-    const int inFirst = int(min(rowLength - column, int64_t(RunLength)));
-    const Unit* first = rowAt(position, column == 0);
-    const Unit* second = inFirst < RunLength && position + 1 < op.count ? rowAt(position + 1, true) : nullptr;
-#pragma unroll
-    for (int i = 0; i < RunLength; ++i) {
-      if (i < inFirst ? first : second) units[run][i] = i < inFirst ? first[column + i] : second[i - inFirst];
+      for (int i = 1; i < kRounds; ++i) rows[i - 1] = rows[i];
     }
   }
-  // A row of no bytes has a thread only to check its index.
-  if (op.rowBytes == 0) return;
+};
+
+// For rows of no bytes.
+__global__ void __launch_bounds__(kBlock) checkIndices(IndexSelect op) {
+  awaitEarlierKernels();
+  const int64_t position = int64_t(blockIdx.x) * kBlock + threadIdx.x;
+  if (position < op.count) offsetOfPick(op, position);
+}
+
+constexpr int kLanes = 16, kRows = 4, kSlabBytes = kLanes * kPackBytes;
+
+// The table is cut into slabs of columns that fit L2, and the grid goes through all the indices for each in turn, so a
+// row that is picked again is not read from memory again. A team of lanes moves one slab's packs of several rows.
+__global__ void __launch_bounds__(kBlock) selectBySlabs(IndexSelect op, Divider<int32_t> blocksPerSlab) {
+  awaitEarlierKernels();
+  const auto [slab, block] = blocksPerSlab(blockIdx.x);
+  const int lane = threadIdx.x % kLanes;
+  const int64_t first = (int64_t(block) * (kBlock / kLanes) + threadIdx.x / kLanes) * kRows;
+  const int64_t column = (int64_t(slab) * kLanes + lane) * kPackBytes;
+  const int64_t own = lane < kRows && first + lane < op.count ? offsetOfPick(op, first + lane) : -1;
+  uint4 packs[kRows] = {};
 #pragma unroll
-  for (int run = 0; run < kRunsPerThread; ++run) {
-    Unit* to = op.out.as<Unit>() + startOf(run);
-    if constexpr (RunLength > 1) {
-      if (startOf(run) + RunLength <= size) {
-        Pack<Unit>::of(units[run]).store(to);
-        continue;
-      }
-    }
+  for (int i = 0; i < kRows; ++i) {
+    const int64_t offset = __shfl_sync(kAllLanes, own, i, kLanes);
+    if (offset >= 0) packs[i] = *reinterpret_cast<const uint4*>(op.x.as<char>() + offset + column);
+  }
 #pragma unroll
-    for (int i = 0; i < RunLength; ++i) {
-      if (startOf(run) + i < size) to[i] = units[run][i];
-    }
+  for (int i = 0; i < kRows; ++i) {
+    auto* to = reinterpret_cast<uint4*>(op.out.as<char>() + (first + i) * op.rowBytes + column);
+    if (first + i < op.count) __stcs(to, packs[i]);
   }
 }
 
-template <int Bytes>
-void launchSelect(Stream& stream, const IndexSelect& op) {
-  if constexpr (Bytes > 1) {
-    if (op.rowBytes % Bytes != 0 || !isAligned(op.x.data, Bytes) || !isAligned(op.out.data, Bytes))
-      return launchSelect<Bytes / 2>(stream, op);
-  }
-  using Unit = std::conditional_t<Bytes == 8, int64_t, RawBits<Bytes>>;
-  const int64_t units = std::max<int64_t>(op.rowBytes / Bytes, 1);
-  const bool joins = op.rowBytes >= kPackBytes && isAligned(op.out.data);
-  const int64_t runs = divideUp(op.count * units, joins ? kPackBytes / Bytes : 1);
-  launch(stream, joins ? selectRows<Unit, kPackBytes / Bytes> : selectRows<Unit, 1>,
-         {divideUp(runs, kBlock * kRunsPerThread)}, op, Divider<int64_t>(units));
+bool suitsSlabs(const IndexSelect& op) {
+  constexpr int64_t kCachedBytes = 24 << 20;
+  const bool repeats = 2 * op.count >= op.rows;
+  return repeats && std::min(op.count, op.rows) * op.rowBytes > kCachedBytes && op.rowBytes % kSlabBytes == 0 &&
+         isAligned(op.x.data, kSlabBytes) && isAligned(op.out.data, kSlabBytes);
 }
 
 }  // namespace
 }  // namespace warpstep::cuda
 
 void warpstep::IndexSelect::runOnCuda(cuda::Stream& stream) const {
-  cuda::launchSelect<cuda::kPackBytes>(stream, *this);
+  using namespace cuda;
+  if (rowBytes == 0) return launch(stream, checkIndices, {divideUp(count, kBlock)}, *this);
+  if (suitsSlabs(*this)) {
+    const int64_t blocks = divideUp(count, kBlock / kLanes * kRows);
+    return launch(stream, selectBySlabs, {blocks * (rowBytes / kSlabBytes)}, *this, Divider<int32_t>(blocks));
+  }
+  const uint64_t grain = reinterpret_cast<uintptr_t>(x.data) | rowBytes;
+  gatherRuns(stream, out.data, count * rowBytes, EqualRuns(x.data, rowBytes, LocatePicks{*this}), rowBytes, grain);
 }

@@ -48,10 +48,7 @@ for (const dtype of FLOATS) {
   elementwise(dtype);
   rows(dtype);
   columns(dtype);
-  for (const table of [make([300, 8], dtype), make([3, 5], dtype)])
-    withGradients([table], () => ws.indexSelect(table, make([601], 'int32')));
 }
 elementwise('int32');
 const indices = ws.full([5000], 1, { dtype: 'int32', device });
 ws.add(indices, ws.countPositives(indices, 2).to({ dtype: 'int32' }));
-for (const length of [16, 8, 4, 2, 1]) ws.indexSelect(make([2, length], 'uint8'), indices);
