@@ -48,14 +48,12 @@ template <class T>
 WS_DEVICE uint32_t beatsInPairs(uint32_t values, uint32_t best) {
   uint32_t greater, nans;
   if constexpr (std::is_same_v<T, Half>) {
-    asm("set.gt.u32.f16x2 %0, %2, %3; set.nan.u32.f16x2 %1, %2, %2;"
-        : "=&r"(greater), "=r"(nans)
-        : "r"(values), "r"(best));
+    asm("set.gt.u32.f16x2 %0, %1, %2;" : "=r"(greater) : "r"(values), "r"(best));
+    asm("set.nan.u32.f16x2 %0, %1, %1;" : "=r"(nans) : "r"(values));
   } else {
 #if __CUDA_ARCH__ >= 900
-    asm("set.gt.u32.bf16x2 %0, %2, %3; set.nan.u32.bf16x2 %1, %2, %2;"
-        : "=&r"(greater), "=r"(nans)
-        : "r"(values), "r"(best));
+    asm("set.gt.u32.bf16x2 %0, %1, %2;" : "=r"(greater) : "r"(values), "r"(best));
+    asm("set.nan.u32.bf16x2 %0, %1, %1;" : "=r"(nans) : "r"(values));
 #else
     const Pack<T, 2> a{{values}}, b{{best}};
     const auto beats = [&](int j) { return MaxPool::beats(convert<float>(a[j]), convert<float>(b[j])); };
