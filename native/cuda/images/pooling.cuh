@@ -46,7 +46,7 @@ struct Leaders {
 // MaxPool::beats for two 16-bit floats at once, as a mask.
 template <class T>
 WS_DEVICE uint32_t beatsInPairs(uint32_t values, uint32_t best) {
-  uint32_t greater, nans;
+  uint32_t greater = 0, nans = 0;
   if constexpr (std::is_same_v<T, Half>) {
     asm("set.gt.u32.f16x2 %0, %1, %2;" : "=r"(greater) : "r"(values), "r"(best));
     asm("set.nan.u32.f16x2 %0, %1, %1;" : "=r"(nans) : "r"(values));
