@@ -58,14 +58,23 @@ const COPIES: readonly DType[] = ['float16', 'bfloat16', 'float8_e5m2'];
 
 const steppedLists = new ListCache<AdamTableId>();
 
+/** Whether `state` is an object literal with only STATE_KEYS, which takes a fraction of the general check's time. */
+function isUsualState(state: unknown): boolean {
+  if (typeof state !== 'object' || state === null || Object.getPrototypeOf(state) !== Object.prototype) return false;
+  for (const key in state)
+    if (key !== 'value' && key !== 'grad' && key !== 'm' && key !== 'v' && key !== 'copy') return false;
+  return true;
+}
+
 /** Each state's tensors, in the order of STATE_KEYS. */
 function tensorsOf(op: string, states: readonly AdamState[]): unknown[] {
+  const given = expectArray(op, 'states', states);
   const tensors: unknown[] = [];
-  expectArray(op, 'states', states).forEach((given, i) => {
-    const name = `states[${i}]`;
-    const { value, grad, m, v, copy } = expectOptions(op, expectObject(op, name, given), STATE_KEYS, name);
-    tensors.push(value, grad, m, v, copy);
-  });
+  for (let i = 0; i < given.length; i++) {
+    const state = given[i];
+    if (!isUsualState(state)) expectOptions(op, expectObject(op, `states[${i}]`, state), STATE_KEYS, `states[${i}]`);
+    tensors.push(state.value, state.grad, state.m, state.v, state.copy);
+  }
   return tensors;
 }
 
