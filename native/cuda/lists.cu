@@ -65,7 +65,7 @@ WS_DEVICE void copyChunk(Dense to, Dense from, int length) {
   for (int i = threadIdx.x % Threads; i < length; i += Threads) copyElement(to, i, from, i, {});
 }
 
-__global__ void __launch_bounds__(kThreads) copyChunks(CopyList op) {
+__global__ void __launch_bounds__(kThreads, blocksAtOnce(12, kThreads)) copyChunks(CopyList op) {
   awaitEarlierKernels();
   const auto chunk = op.table.chunk(blockIdx.x);
   if (op.skips(chunk.entry)) return;
@@ -166,7 +166,9 @@ __global__ void __launch_bounds__(kBlock) checkChunks(CheckFinite op) {
     chunk.length -= checked;
   }
   if (chunk.length > 0) finite &= op.allFinite(chunk, lane, kWarp);
-  if (!finite) *op.flag.as<int32_t>() = 1;
+  // Writes to one address queue up, while reads of it come from L1.
+  int32_t* flag = op.flag.as<int32_t>();
+  if (!finite && *flag != 1) *flag = 1;
 }
 
 }  // namespace
