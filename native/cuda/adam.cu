@@ -1,35 +1,46 @@
 // A step is three launches however many tensors there are: measure the gradients (if the norm is needed), plan, update.
 // Tensors are cut into chunks of 2048 elements. Measuring gives each chunk a warp, and updating gives it a block whose
-// threads take packs of 4 elements in turn. The update moves 28 bytes per float32 element.
+// threads take 4 elements at a time. The update moves 28 bytes per float32 element.
 #include "core/ops/adam.h"
-#include "cuda/kernel/float_pack.cuh"
+#include "cuda/kernel/float_access.cuh"
+#include "cuda/kernel/prefetch.cuh"
 #include "cuda/kernel/total.cuh"
 
 namespace warpstep::cuda {
 namespace {
 
 constexpr int kChunksPerMeasuringBlock = kBlock / kWarp;
-// Tuned on an H200: few threads, each with all its loads in flight at once.
-constexpr int kUpdateThreads = 128;
+// Tuned on an H200. Each thread has all its loads in flight at once. Sparing L2 slows the bus by 2%, which pays only
+// while L2 can hold a good part of the gradients.
+template <bool SparesL2>
+constexpr int kUpdateThreads = SparesL2 ? 256 : 128;
+constexpr int32_t kMostChunksToSpareL2 = 1 << 14;
 
-template <class T, bool Whole>
-WS_DEVICE float sumSquaresOfPacks(const T* grad, int length, float unscale, int lane) {
-  constexpr int N = kPackLength<T>, kUnroll = Whole ? 8 : 2;
+// A warp takes the aligned packs in turn, and the few elements before and after them one to a lane.
+template <class T>
+WS_DEVICE float sumSquares(const T* grad, int length, float unscale, int lane) {
+  constexpr int N = kPackLength<T>, kUnroll = 8;
+  const int head = min(length, (N - Window<N, int>(grad, length).lead) % N), packs = (length - head) / N;
+  const int loose = lane < head ? lane : lane + packs * N;
+  const T edge = loose < length ? grad[loose] : T{};
   float sum = 0;
-  for (int base = lane * N; base < length; base += kUnroll * kWarp * N) {
-    Pack<T> packs[kUnroll];
-    const auto countOf = [&](int i) { return Whole ? N : min(N, length - (base + i * kWarp * N)); };
+  const auto add = [&](T value) {
+    const float g = convert<float>(value) * unscale;
+    sum += g * g;
+  };
+#pragma unroll 1
+  for (int base = lane; base < packs; base += kUnroll * kWarp) {
+    Pack<T> loaded[kUnroll];
 #pragma unroll
-    for (int i = 0; i < kUnroll; ++i) packs[i] = Pack<T>::template load<Whole>(grad + base + i * kWarp * N, countOf(i));
+    for (int i = 0; i < kUnroll; ++i)
+      loaded[i] = Pack<T>::load(grad + head + base * N + i * kWarp * N, base + i * kWarp < packs ? N : 0);
 #pragma unroll
-    for (int i = 0; i < kUnroll; ++i) {
+    for (const Pack<T>& pack : loaded) {
 #pragma unroll
-      for (int j = 0; j < N; ++j) {
-        const float g = j < countOf(i) ? convert<float>(packs[i][j]) * unscale : 0.f;
-        sum += g * g;
-      }
+      for (int j = 0; j < N; ++j) add(pack[j]);
     }
   }
+  add(edge);
   return sum;
 }
 
@@ -44,10 +55,7 @@ WS_DEVICE double measureChunk(const AdamTensors& tensors, const AdamState& state
   if (anyFrozen && state.isFrozen(chunk.entry.group)) return 0;
   const auto sumAs = [&](auto zero) {
     using T = decltype(zero);
-    const T* grad = inGlobalMemory<T>(chunk.entry.grad) + chunk.begin;
-    return chunk.length == kChunkSize && isAligned(grad)
-               ? sumSquaresOfPacks<T, true>(grad, kChunkSize, float(unscale), lane)
-               : sumSquaresOfPacks<T, false>(grad, chunk.length, float(unscale), lane);
+    return sumSquares(inGlobalMemory<T>(chunk.entry.grad) + chunk.begin, chunk.length, float(unscale), lane);
   };
   if (!chunk.entry.wide) {
     const DType dtype = chunk.entry.gradType;
@@ -72,7 +80,7 @@ struct Measured {
   WS_DEVICE void storeTotal(double total) const { *out = total; }
 };
 
-__global__ void __launch_bounds__(kBlock) measureGradients(AdamTensors tensors, AdamState state, double* partials) {
+__global__ void __launch_bounds__(kBlock, 4) measureGradients(AdamTensors tensors, AdamState state, double* partials) {
   awaitEarlierKernels();
   const double sum = reduceBlock(measureChunk(tensors, state));
   if (threadIdx.x == 0) partials[blockIdx.x] = sum;
@@ -91,77 +99,114 @@ __global__ void __launch_bounds__(512) planOptimizerStep(AdamControl control, Ad
     plans[group] = control.plan(decision, group);
 }
 
-__global__ void planSingleStep(AdamRequest request, AdamPlan* plan) {
+__global__ void planSingleStep(AdamRequest request, AdamPlan* plan, bool* overflowed, int32_t flagsToClear) {
   awaitEarlierKernels();
-  *plan = request.plan();
+  for (int32_t i = threadIdx.x; i < flagsToClear; i += blockDim.x) overflowed[i] = false;
+  if (threadIdx.x == 0) *plan = request.plan();
 }
 
-// Updates `Unroll` packs of N elements from `first` on, one block apart, that lie before `end`. Returns whether every
-// element was updated.
-template <AdamAction Action, int N, int Unroll>
-WS_DEVICE bool updatePacks(const AdamEntry& entry, const AdamPlan& plan, bool readsValues, int64_t first, int64_t end) {
-  using Floats32 = Pack<float, N>;
-  FloatPack<N> values[Unroll] = {}, grads[Unroll];
-  Floats32 ms[Unroll], vs[Unroll], masters[Unroll];
-  float *m = inGlobalMemory<float>(entry.m), *v = inGlobalMemory<float>(entry.v),
-        *master = static_cast<float*>(entry.master);
+// Where the update reads a parameter from.
+WS_DEVICE Dense sourceOf(const AdamEntry& entry) {
+  return entry.master ? Dense{entry.master, DType::Float32} : Dense{entry.value, entry.valueType};
+}
+
+// Returns whether all the thread's elements were updated.
+template <AdamAction Action, class Access, int Threads>
+WS_DEVICE bool updateChunk(const Chunk<AdamEntry>& chunk, const AdamPlan& plan) {
+  constexpr int kUnroll = kChunkSize / (Threads * kAtOnce);
+  constexpr DType kState = DType::Float32;
+  const AdamEntry& entry = chunk.entry;
+  const Dense source = sourceOf(entry);
+  const auto accessFor = [&](int i) {
+    const int offset = i * Threads * kAtOnce + threadIdx.x * Access::kThreadStride;
+    return Access{chunk.begin + offset, chunk.length - offset};
+  };
+  typename Access::Raw ps[kUnroll], grads[kUnroll], ms[kUnroll], vs[kUnroll];
 #pragma unroll
-  for (int i = 0; i < Unroll; ++i) {
-    const int64_t at = first + i * kUpdateThreads * N;
-    if (at >= end) break;
-    ms[i] = Floats32::load(m + at);
-    vs[i] = Floats32::load(v + at);
-    if (master) masters[i] = Floats32::load(inGlobalMemory<float>(master) + at);
-    if (readsValues) values[i] = FloatPack<N>::load(inGlobalMemory<void>(entry.value), entry.valueType, at);
-    grads[i] = FloatPack<N>::load(inGlobalMemory<void>(entry.grad), entry.gradType, at);
+  for (int i = 0; i < kUnroll; ++i) {
+    const Access access = accessFor(i);
+    if (access.left <= 0) break;
+    ms[i] = access.load(entry.m, kState);
+    vs[i] = access.load(entry.v, kState);
+    ps[i] = access.load(source.data, source.dtype);
+    grads[i] = access.load(entry.grad, entry.gradType);
   }
   // Read only now, so that the data does not wait for it.
   const auto by = plan.narrow;
-  const bool expectE5M2 = plan.expectE5M2;
   if (plan.skip) return true;
 
   bool all = true;
 #pragma unroll
-  for (int i = 0; i < Unroll; ++i) {
-    const int64_t at = first + i * kUpdateThreads * N;
-    if (at >= end) break;
-    float p[N], g[N], newM[N], newV[N];
-    values[i].widen(entry.valueType, p);
-    grads[i].widen(entry.gradType, g);
+  for (int i = 0; i < kUnroll; ++i) {
+    const Access access = accessFor(i);
+    if (access.left <= 0) break;
+    float p[kAtOnce], g[kAtOnce], m[kAtOnce], v[kAtOnce];
+    Access::widen(ps[i], source.dtype, p);
+    Access::widen(grads[i], entry.gradType, g);
+    Access::widen(ms[i], kState, m);
+    Access::widen(vs[i], kState, v);
 #pragma unroll
-    for (int j = 0; j < N; ++j) {
-      if (master) p[j] = readsValues ? reconcile(masters[i][j], p[j], entry.valueType, expectE5M2) : masters[i][j];
-      newM[j] = ms[i][j];
-      newV[j] = vs[i][j];
-      all &= applyAdam(Action, by, DType::Float32, g[j], p[j], newM[j], newV[j]);
+    for (int j = 0; j < kAtOnce; ++j) {
+      if (access.has(j)) all &= applyAdam(Action, by, kState, g[j], p[j], m[j], v[j]);
     }
-    Floats32::of(newM).store(m + at);
-    Floats32::of(newV).store(v + at);
-    if (master) Floats32::of(p).store(master + at);
-    FloatPack<N>::store(entry.value, entry.valueType, at, p);
-    if (entry.copy) FloatPack<N>::store(entry.copy, entry.copyType, at, p);
+    access.store(entry.m, kState, m);
+    access.store(entry.v, kState, v);
+    if (entry.master) access.store(entry.master, kState, p);
+    access.store(entry.value, entry.valueType, p);
+    if (entry.copy) access.store(entry.copy, entry.copyType, p);
   }
   return all;
 }
 
-template <AdamAction Action>
-__global__ void __launch_bounds__(kUpdateThreads, 4)
+// Replaces the masters of values that someone else has written. The whole block calls it.
+template <int Threads>
+WS_DEVICE void adoptWrittenValues(const Chunk<AdamEntry>& chunk, bool expectE5M2) {
+  constexpr int kUnroll = 4;
+  const AdamEntry& entry = chunk.entry;
+  // The update's other loads would otherwise start only after these.
+  if (threadIdx.x == 0) {
+    const int gradBytes = entry.gradType == DType::Float32 ? 4 : 2;
+    prefetchToL2(static_cast<float*>(entry.m) + chunk.begin, chunk.length * sizeof(float));
+    prefetchToL2(static_cast<float*>(entry.v) + chunk.begin, chunk.length * sizeof(float));
+    prefetchToL2(static_cast<char*>(entry.grad) + chunk.begin * gradBytes, chunk.length * gradBytes);
+  }
+  float* masters = inGlobalMemory<float>(entry.master) + chunk.begin;
+  const uint16_t* values = inGlobalMemory<uint16_t>(entry.value) + chunk.begin;
+#pragma unroll 1
+  for (int base = threadIdx.x; base < chunk.length; base += kUnroll * Threads) {
+    const auto placeOf = [&](int i) { return base + i * Threads < chunk.length ? base + i * Threads : base; };
+    float kept[kUnroll];
+    uint16_t bits[kUnroll];
+#pragma unroll
+    for (int i = 0; i < kUnroll; ++i) kept[i] = masters[placeOf(i)], bits[i] = values[placeOf(i)];
+#pragma unroll
+    for (int i = 0; i < kUnroll; ++i) {
+      const float value = entry.valueType == DType::Float16 ? convert<float>(bitCast<Half>(bits[i]))
+                                                            : convert<float>(bitCast<BFloat16>(bits[i]));
+      const float chosen = reconcile(kept[i], value, entry.valueType, expectE5M2);
+      if (chosen != kept[i]) masters[placeOf(i)] = chosen;
+    }
+  }
+  __syncthreads();
+}
+
+// Blocks go from the last chunk to the first, since L2 still holds the gradients that were measured last. With
+// SparesL2, the update's own traffic does not push them out.
+template <AdamAction Action, bool SparesL2>
+__global__ void __launch_bounds__(kUpdateThreads<SparesL2>, SparesL2 ? 4 : 5)
     updateNarrow(AdamTensors tensors, const AdamPlan* plans, bool* overflowed) {
+  constexpr int kThreads = kUpdateThreads<SparesL2>;
+  // Only the planning kernel can still be running, and it does not write the table.
+  const auto chunk = tensors.chunk(tensors.chunkCount - 1 - blockIdx.x);
   awaitEarlierKernels();
-  constexpr int N = 4, kScalarUnroll = 8;
   const bool valuesWritten = plans->valuesWritten, anyFrozen = plans->anyFrozen;
-  const auto chunk = tensors.chunk(blockIdx.x);
   if (chunk.entry.wide) return;
   const AdamPlan& plan = plans[chunk.entry.group];
   if (anyFrozen && plan.skip) return;
-  const bool readsValues = valuesWritten || !chunk.entry.master;
-  const int64_t packedEnd = chunk.begin + (chunk.entry.aligned ? chunk.length / N * N : 0),
-                end = chunk.begin + chunk.length;
-  bool all = updatePacks<Action, N, kChunkSize / (kUpdateThreads * N)>(chunk.entry, plan, readsValues,
-                                                                       chunk.begin + threadIdx.x * N, packedEnd);
-  for (int64_t first = packedEnd + threadIdx.x; first < end; first += kUpdateThreads * kScalarUnroll) {
-    all &= updatePacks<Action, 1, kScalarUnroll>(chunk.entry, plan, readsValues, first, end);
-  }
+  if (valuesWritten && chunk.entry.master && !plan.skip) adoptWrittenValues<kThreads>(chunk, plan.expectE5M2);
+  const bool all = chunk.entry.aligned && chunk.length % kAtOnce == 0
+                       ? updateChunk<Action, Packed<SparesL2>, kThreads>(chunk, plan)
+                       : updateChunk<Action, Spread<kThreads>, kThreads>(chunk, plan);
   if (Action == AdamAction::ReversibleStep && !all) overflowed[chunk.entryIndex] = true;
 }
 
@@ -184,10 +229,11 @@ __global__ void markOverflows(AdamTensors tensors, AdamRequest request, const bo
   if (index < tensors.entryCount && overflowed[index]) request.markOverflow(tensors.entries[index]);
 }
 
-template <AdamAction Action>
+template <AdamAction Action, bool SparesL2 = false>
 void update(Stream& stream, const AdamTensors& tensors, const AdamPlan* plans, bool* overflowed = nullptr) {
   if (tensors.anyNarrow)
-    launch(stream, updateNarrow<Action>, {tensors.chunkCount, kUpdateThreads}, tensors, plans, overflowed);
+    launch(stream, updateNarrow<Action, SparesL2>, {tensors.chunkCount, kUpdateThreads<SparesL2>}, tensors, plans,
+           overflowed);
   if (tensors.anyWide) launch(stream, updateWide, {tensors.chunkCount}, tensors, Action, plans, overflowed);
 }
 
@@ -219,17 +265,19 @@ void AdamOptimizerStep::runOnCuda(cuda::Stream& stream) const {
   const int threads = std::min(512, threadsToSum(std::max<int64_t>(blocks, control.groupCount)));
   launch(stream, planOptimizerStep, {1, threads}, control, tensors, measured ? measured : partials,
          measured ? int64_t(1) : blocks, plans);
+  if (control.needsNorm() && tensors.chunkCount <= kMostChunksToSpareL2)
+    return update<AdamAction::Step, true>(stream, tensors, plans);
   update<AdamAction::Step>(stream, tensors, plans);
 }
 
 void AdamSingleStep::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
   const auto [plan, overflowed] = plansAnd<bool>(stream, 1, tensors.entryCount);
-  launch(stream, planSingleStep, {1, 1}, request, plan);
+  const bool reversible = request.action == AdamAction::ReversibleStep;
+  launch(stream, planSingleStep, {1, reversible ? kBlock : 1}, request, plan, overflowed,
+         reversible ? tensors.entryCount : 0);
   if (request.action == AdamAction::Step) return update<AdamAction::Step>(stream, tensors, plan);
   if (request.action == AdamAction::Undo) return update<AdamAction::Undo>(stream, tensors, plan);
-  if (tensors.entryCount == 0) return;
-  check(cudaMemsetAsync(overflowed, 0, tensors.entryCount, stream.handle()));
   update<AdamAction::ReversibleStep>(stream, tensors, plan, overflowed);
   launch(stream, markOverflows, {divideUp(tensors.entryCount, kBlock)}, tensors, request, overflowed);
 }

@@ -43,7 +43,7 @@ struct FloatPack {
 
   WS_INLINE static bool holds(DType dtype) { return dtype >= DType::Float32 && dtype <= DType::Float8E5M2; }
 
- private:
+  // Calls `fn` with a value of the dtype.
   template <class Fn>
   WS_DEVICE static void forType(DType dtype, Fn fn) {
     if (dtype == DType::Float32)

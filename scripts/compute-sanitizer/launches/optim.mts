@@ -13,7 +13,8 @@ function optimizers() {
       return { value, grad, m, v, copy: make([size], 'float8_e5m2', offset) };
     }),
   );
-  for (const optimizer of [new ws.FusedAdam(states), new ws.ShardedAdam(states)]) {
+  for (const optimizer of [new ws.FusedAdam(states), new ws.ShardedAdam(states, { skipNonFinite: false })]) {
+    for (const { value } of states) value.fill(1);
     optimizer.step();
     optimizer.paramGroups[0].frozen = true;
     optimizer.step();
