@@ -70,11 +70,11 @@ export interface BatchNormCalls {
       ...ChannelArguments,
       x: Slot,
       statistics: Slot,
-      affine: boolean,
       relu: boolean,
       out: Slot,
       batches: OptionalSlot,
       ...ResidualArguments,
+      norm?: OptionalSlot,
     ]
   ): void;
   batchNormGradientSums(

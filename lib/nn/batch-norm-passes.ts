@@ -96,7 +96,6 @@ export function forwardPass(
     ...layout.on(call),
     slot(input),
     slot(statistics),
-    true,
     relu,
     slot(output),
     optionalSlot(layer.batches),

@@ -121,20 +121,25 @@ void BatchNormChannels::runOnCpu() const {
 }
 
 void BatchNormOutput::runOnCpu() const {
-  dispatchWithWide(x.dtype, out.dtype, [&](auto in, auto result) {
-    using T = WS_TYPE(in);
-    using Out = WS_TYPE(result);
+  dispatch(Floats{}, x.dtype, [&](auto tag) {
+    using T = WS_TYPE(tag);
     using W = Wide<T>;
+    if (norm) {
+      const auto maps = perChannel(shape, [&](int64_t channel) { return normMap<W>(channel); });
+      forEachElement(shape, [maps = maps.data(), from = x.as<T>(), to = norm.as<W>()](int64_t channel, int64_t index) {
+        to[index] = maps[channel].affine(convert<W>(from[index]));
+      });
+    }
     const auto maps = perChannel(shape, [&](int64_t channel) { return map<W>(channel); });
     dispatchFlag(bool(residual), [&](auto adds) {
-      forEachElement(shape, [maps = maps.data(), from = x.as<T>(), skip = residual.as<T>(), to = out.as<Out>(),
+      forEachElement(shape, [maps = maps.data(), from = x.as<T>(), skip = residual.as<T>(), to = out.as<T>(),
                              relu = relu](int64_t channel, int64_t index) {
         W y = maps[channel].affine(convert<W>(from[index]));
         if constexpr (decltype(adds)::value) y += convert<W>(skip[index]);
-        to[index] = convert<Out>(rectifyIf(y, relu));
+        to[index] = convert<T>(rectifyIf(y, relu));
       });
     });
-    if (mask) storeMask(out.as<Out>(), shape.size(), mask.as<uint8_t>());
+    if (mask) storeMask(out.as<T>(), shape.size(), mask.as<uint8_t>());
   });
   countBatch();
 }

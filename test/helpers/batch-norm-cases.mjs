@@ -191,9 +191,13 @@ export const SMALL_LAYOUTS = [
   ...columns([2, 3, 5, 5], [2, 7, 3, 3], [2, 64, 3, 3], [3, 257, 1, 2], [2, 4, 2, 3, 2]),
 ];
 
+/** On a GPU, a block or a cluster of blocks keeps a few of these channels in shared memory. */
+export const RESIDENT_LAYOUTS = planes([91, 16, 7, 7], [301, 8, 7, 7], [470, 8, 3, 3], [33, 6, 14, 14], [9, 2, 2048]);
+
 /** Each of these is split over several blocks. */
 export const LARGE_LAYOUTS = [
   ...planes([1, 2, 25_001], [2, 2, 128, 96], [200, 3, 9, 9], [1, 600, 72], [200, 5, 7, 7]),
+  ...planes([2, 3, 9001], [70, 3, 210]),
   ...columns(
     [5, 1, 63, 63],
     [7, 3, 41, 41],

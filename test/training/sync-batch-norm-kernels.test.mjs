@@ -2,14 +2,26 @@
 import fc from 'fast-check';
 import * as ws from 'warpstep';
 import { assertClose } from '../helpers/assertions.mjs';
-import { BATCH_NORM_SAMPLE, checkLayer, LARGE_LAYOUTS, OFFSETS, SMALL_LAYOUTS } from '../helpers/batch-norm-cases.mjs';
+import {
+  BATCH_NORM_SAMPLE,
+  checkLayer,
+  LARGE_LAYOUTS,
+  OFFSETS,
+  RESIDENT_LAYOUTS,
+  SMALL_LAYOUTS,
+} from '../helpers/batch-norm-cases.mjs';
 import { deviceTest } from '../helpers/devices.mjs';
 import { wideOf } from '../helpers/kernels.mjs';
 import { checkProperty } from '../helpers/properties.mjs';
 import { castValues, FLOAT_DTYPES } from '../reference/cast.mjs';
 
-/** Two channels of 4096 elements, as one plane, several planes and columns. */
-const STATISTICS_LAYOUTS = [{ shape: [1, 2, 4096] }, { shape: [64, 2, 64] }, { shape: [4096, 2] }];
+/** Channels of about 4096 elements, as one plane, several planes, columns, and planes that share packs. */
+const STATISTICS_LAYOUTS = [
+  { shape: [1, 2, 4096] },
+  { shape: [64, 2, 64] },
+  { shape: [4096, 2] },
+  { shape: [90, 4, 50] },
+];
 
 for (const [dtypeIndex, dtype] of FLOAT_DTYPES.entries()) {
   deviceTest(`${dtype}: planes and columns at every offset, with and without ReLU`, async (t, device) => {
@@ -28,6 +40,11 @@ for (const [dtypeIndex, dtype] of FLOAT_DTYPES.entries()) {
       const [offsets, activation] = [OFFSETS[turn % 2 ? 0 : turn % 3], turn % 4 < 2 ? 'relu' : undefined];
       await checkLayer(t, device, { ...layout, dtype, offsets, activation });
     }
+  });
+
+  deviceTest(`${dtype}: channels that stay on the chip`, async (t, device) => {
+    for (const [index, layout] of RESIDENT_LAYOUTS.entries())
+      await checkLayer(t, device, { ...layout, dtype, activation: (index + dtypeIndex) % 2 ? 'relu' : undefined });
   });
 
   deviceTest(`${dtype}: data far from 0 keeps its variance`, async (t, device) => {
@@ -82,6 +99,7 @@ for (const dtype of FLOAT_DTYPES) {
   deviceTest(`${dtype}: an infinite value stays out of the running statistics wherever it is`, (t, device) => {
     for (const shape of [
       [8, 2, 4],
+      [64, 2, 100],
       [2, 2, 2 ** 16],
       [2 ** 18, 2, 2],
     ]) {
@@ -99,6 +117,8 @@ for (const dtype of ['float32', 'bfloat16']) {
     for (const shape of [
       [64, 2, 4],
       [4, 2, 4096],
+      [4, 2, 4097],
+      [64, 2, 100],
       [16384, 2, 1],
     ]) {
       const count = shape[0] * shape[2];

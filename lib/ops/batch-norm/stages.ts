@@ -149,8 +149,17 @@ export const syncBnForwardOutput = strict(function syncBnForwardOutput(
       momentum,
       slot(statistics),
     );
-    native.batchNormOutput(...layout.on(call), slot(input), slot(statistics), false, false, slot(norm), undefined);
-    native.batchNormOutput(...layout.on(call), slot(input), slot(statistics), true, false, slot(output), undefined);
+    native.batchNormOutput(
+      ...layout.on(call),
+      slot(input),
+      slot(statistics),
+      false,
+      slot(output),
+      undefined,
+      undefined,
+      undefined,
+      slot(norm),
+    );
     return results(
       { output: resultOf(out.output, output), norm: resultOf(out.norm, norm), std: resultOf(out.std, std) },
       Object.values(out),

@@ -39,8 +39,7 @@ struct Arguments {
     op.residual = optionalData(op.x);
     op.mask = optionalMask(op.x);
     require(op.residual || !op.mask, "a mask goes with a residual");
-    require(!op.residual || (op.out.dtype == op.x.dtype && reinterpret_cast<uintptr_t>(op.out.data) % 16 == 0),
-            "a residual needs an aligned output of its dtype");
+    require(!op.residual || reinterpret_cast<uintptr_t>(op.out.data) % 16 == 0, "a residual needs an aligned output");
     return op;
   }
   Normalizer normalizer() {
@@ -58,7 +57,7 @@ WS_EXPORT(batchNormForwardAlone) {
   const Normalizer layer = in.normalizer();
   require(layer.statistics.dtype == wideOf(x.dtype), "unsupported dtype");
   call.submit(
-      BatchNormForwardAlone{{layer}, in.withResidual({in.shape, x, layer.statistics, true, relu, out, layer.batches})});
+      BatchNormForwardAlone{{layer}, in.withResidual({in.shape, x, layer.statistics, relu, out, layer.batches})});
 }
 
 WS_EXPORT(batchNormBackwardAlone) {
@@ -118,8 +117,11 @@ WS_EXPORT(batchNormCorrectByGiven) {
 WS_EXPORT(batchNormOutput) {
   Arguments in(call);
   const Dense x = in.data();
-  call.submit(in.withResidual(
-      {in.shape, x, in.tableFor(x, kStatisticsRows), call.flag(), call.flag(), in.dataLike(x), in.batches()}));
+  BatchNormOutput op = in.withResidual(
+      {in.shape, x, in.tableFor(x, kStatisticsRows), call.flag(), in.data(only(x.dtype)), in.batches()});
+  op.norm = call.optionalDense(in.shape.size(), only(wideOf(x.dtype)));
+  require(!op.norm || !op.residual, "norm does not go with a residual");
+  call.submit(op);
 }
 
 WS_EXPORT(batchNormGradientSums) {

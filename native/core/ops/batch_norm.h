@@ -28,21 +28,26 @@ struct BatchNormChannels {
   void runOnCuda(cuda::Stream& stream) const;
 };
 
-// One read and one write. `out` has the dtype of x or of the statistics.
+// One read and one write. `out` has the dtype of x.
 struct BatchNormOutput {
   ChannelShape shape;
   Dense x;
   ChannelTable statistics;
-  bool affine, relu;
+  bool relu;
   Dense out;
   // Counted here, after every channel has read it for the cumulative average.
   Dense batches;
-  // Optional, and only where `out` has the dtype of x. The residual is added before the ReLU, which the mask records.
+  // Optional. The residual is added before the ReLU, which the mask records.
   Dense residual = {}, mask = {};
+  // Optional, and not with a residual: gets x normalised but not yet scaled, in the dtype of the statistics.
+  Dense norm = {};
 
   template <class W>
   WS_INLINE ChannelMap<W> map(int64_t channel) const {
-    if (affine) return ChannelMap<W>::load(statistics, channel);
+    return ChannelMap<W>::load(statistics, channel);
+  }
+  template <class W>
+  WS_INLINE ChannelMap<W> normMap(int64_t channel) const {
     return {statistics.at<W>(channel, kMean), statistics.at<W>(channel, kInverseDeviation), 0};
   }
   WS_INLINE void countBatch() const {

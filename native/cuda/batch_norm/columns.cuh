@@ -13,6 +13,13 @@ namespace warpstep::cuda {
 
 inline bool hasLongPlanes(const ChannelShape& shape) { return shape.inner >= 64; }
 
+// Whether aligned loads can read an array in packs of N. A last pack that is short is read whole, which stays in the
+// allocation only if it is one access.
+template <int N, class T>
+bool loadsAligned(const T* array, int64_t size) {
+  return isAligned(array) && (N * sizeof(T) == kPackBytes || size % N == 0);
+}
+
 // A block is this many rows of a warp's width.
 constexpr int kRowsAtOnce = kBlock / kWarp, kEnoughRows = 256;
 
@@ -41,14 +48,15 @@ struct ColumnMatrix {
     int64_t column, rowLength, fullRows;
     int width, lastWidth;
 
-    // How many of its elements exist in a row. Aligned says that it is all or none.
+    // How many of its elements exist in a row. With Aligned, rows are whole packs, and the tensor's last pack counts as
+    // absent if it is short. `visitShortPack` then takes it.
     template <bool Aligned>
     WS_DEVICE int count(int64_t row) const {
       return row < fullRows ? (Aligned ? N : width) : !Aligned && row == fullRows ? lastWidth : 0;
     }
     WS_DEVICE int64_t indexIn(int64_t row) const { return row * rowLength + column; }
 
-    // Calls visit(packs, index, count) for `Rows` rows, `stride` apart, after starting the loads of them all.
+    // Calls visit(packs, index, count, whole) for `Rows` rows, `stride` apart, after starting the loads of them all.
     template <bool Aligned, int Rows, class Source, class Visit>
     WS_DEVICE void visitRows(const Source& source, int64_t top, int64_t stride, Visit visit) const {
       decltype(source.template load<Aligned>(0, 0)) packs[Rows];
@@ -59,7 +67,15 @@ struct ColumnMatrix {
         packs[i] = source.template load<Aligned>(indexIn(row), counts[i] = count<Aligned>(row));
       }
 #pragma unroll
-      for (int i = 0; i < Rows; ++i) visit(packs[i], indexIn(top + i * stride), counts[i]);
+      for (int i = 0; i < Rows; ++i)
+        visit(packs[i], indexIn(top + i * stride), counts[i], std::bool_constant<Aligned>{});
+    }
+    // Visits what aligned rows left out, if that is in one of the rows from `top` on, `stride` apart, before `bottom`.
+    template <class Source, class Visit>
+    WS_DEVICE void visitShortPack(const Source& source, int64_t top, int64_t stride, int64_t bottom,
+                                  Visit visit) const {
+      if (lastWidth == 0 || fullRows < top || fullRows >= bottom || (fullRows - top) % stride != 0) return;
+      visit(source.template load<true>(indexIn(fullRows), lastWidth), indexIn(fullRows), lastWidth, std::false_type{});
     }
   };
   WS_DEVICE Strip strip(int64_t column) const {

@@ -217,9 +217,4 @@ WS_DEVICE float2 sumOverTile(const Place& place, Shared& shared, const float2* p
   return total;
 }
 
-// Brings a channel's entry of an optional table into L2, ahead of the per-channel step.
-WS_DEVICE void prefetch(const ChannelTable& table, int64_t channel) {
-  if (table) asm volatile("prefetch.global.L2 [%0];" ::"l"(table.from(channel).data));
-}
-
 }  // namespace warpstep::cuda::on_chip

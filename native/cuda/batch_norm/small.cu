@@ -109,7 +109,7 @@ void BatchNormForwardAlone::runOnCuda(cuda::Stream& stream) const {
   // A cumulative average reads the count of batches in every block, so none may advance it. float64 takes two passes
   // to sum.
   if (!Split::suits(output.shape) || step.layer.momentum < 0 || output.residual || output.x.dtype == DType::Float64) {
-    if (launchOnChip(stream, *this)) return;
+    if (launchOnChip(stream, *this) || launchResident(stream, *this)) return;
     moments().runOnCuda(stream);
     return output.runOnCuda(stream);
   }
@@ -121,7 +121,7 @@ void BatchNormForwardAlone::runOnCuda(cuda::Stream& stream) const {
 void BatchNormBackwardAlone::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
   if (!Split::suits(gradient.shape) || merge) {
-    if (launchOnChip(stream, *this)) return;
+    if (launchOnChip(stream, *this) || launchResident(stream, *this)) return;
     sums().runOnCuda(stream);
     return gradient.runOnCuda(stream);
   }

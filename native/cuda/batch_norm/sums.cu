@@ -10,53 +10,77 @@ namespace {
 
 // Misaligned loads hold twice the registers.
 template <class Terms, bool Aligned>
-constexpr int kUnrollOf = Aligned ? Terms::kUnroll : 2;
+constexpr int kUnrollOf = Aligned ? Terms::kUnroll : Terms::kMisalignedUnroll;
 
-// A block takes `perSplit` of one channel's packs, counted plane after plane. Partials are [splits, channels].
+// How a channel is split among blocks: each takes a few whole planes, or a piece of one. Call either a run.
+struct Runs {
+  int length, perBlock;
+  unsigned perPlane;
+  // How many of the tensor's packs a run may reach into.
+  Divider<int32_t> packs;
+};
+
+// Threads take turns at the packs that cover the block's runs, and leave out the elements that lie beyond a run's ends.
+// So loads are aligned wherever planes start. Partials are [splits, channels].
 template <class Terms, bool Aligned>
-__global__ void __launch_bounds__(kBlock) sumPlanes(Terms terms, ChannelShape shape, Divider<int64_t> packsPerPlane,
-                                                    int64_t perSplit, ChannelSums* partials) {
+__global__ void __launch_bounds__(kBlock, blocksAtOnce(Terms::kPlaneBlocks, kBlock))
+    sumPlanes(Terms terms, ChannelShape shape, Runs runs, Partial* partials) {
   awaitEarlierKernels();
   constexpr int N = Terms::N, kUnroll = kUnrollOf<Terms, Aligned>;
-  const int64_t channel = blockIdx.x % unsigned(shape.channels), split = blockIdx.x / unsigned(shape.channels);
-  const int64_t begin = split * perSplit + threadIdx.x,
-                end = std::min((split + 1) * perSplit, shape.outer * packsPerPlane.divisor);
-  const auto spanOf = [&](int64_t task) {
-    const auto [slab, pack] = packsPerPlane(task);
-    const int count = task >= end ? 0 : Aligned ? N : int(std::min<int64_t>(N, shape.inner - pack * N));
-    return typename Window<N>::Span{(slab * shape.channels + channel) * shape.inner + pack * N, count};
+  const unsigned channel = blockIdx.x % unsigned(shape.channels), split = blockIdx.x / unsigned(shape.channels);
+  const int64_t slab = int64_t(split / runs.perPlane) * runs.perBlock,
+                skipped = int64_t(split % runs.perPlane) * runs.length;
+  const int64_t start = (slab * shape.channels + channel) * shape.inner + skipped,
+                stride = shape.channels * shape.inner;
+  const int length = int(std::min<int64_t>(runs.length, shape.inner - skipped));
+  const int tasks = int(std::min<int64_t>(runs.perBlock, shape.outer - slab)) * runs.packs.divisor;
+  // The run has the pack's elements from `begin` to `end`.
+  struct Cover {
+    int64_t first;
+    int begin, end;
   };
-  const double common = terms.channelPivot(channel);
-  auto basis = terms.basis(channel, begin < end ? spanOf(begin).first : 0);
+  const auto coverOf = [&](int task) {
+    const auto [run, pack] = runs.packs(task);
+    const int64_t runStart = start + unsigned(run) * stride;
+    const int offset = pack * N - int(runStart & (N - 1));
+    return Cover{runStart + offset, max(-offset, 0), task < tasks ? min(max(length - offset, 0), N) : 0};
+  };
+  const auto common = terms.basis(channel, start);
+  // A thread's pivot is near its first pack, so that few threads start from the same outlier.
+  const auto [firstRun, firstPack] = runs.packs(min(int(threadIdx.x), tasks - 1));
+  auto basis = terms.basis(channel, start + firstRun * stride + min(firstPack * N, length - 1));
   Tally<typename Terms::W> tally;
   int seen = 0;
-  for (int64_t base = begin; base < end; base += kBlock * kUnroll) {
+  for (int base = threadIdx.x; base < tasks; base += kBlock * kUnroll) {
     decltype(terms.template load<Aligned>(0, 0)) packs[kUnroll];
-    int counts[kUnroll];
+    Cover covers[kUnroll];
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
-      const auto span = spanOf(base + i * kBlock);
-      packs[i] = terms.template load<Aligned>(span.first, counts[i] = span.count);
+      covers[i] = coverOf(base + i * kBlock);
+      packs[i] = terms.template load<Aligned>(covers[i].first, covers[i].end);
     }
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
-      seen += counts[i];
-      const auto values = terms.template prepare<Aligned>(packs[i], spanOf(base + i * kBlock).first, counts[i]);
+      const auto [first, begin, end] = covers[i];
+      const auto values = terms.template prepare<false>(packs[i], first, end);
+      const unsigned present = ~(~0u << end) & ~0u << begin;
+      seen += __popc(present);
 #pragma unroll
       for (int j = 0; j < N; ++j) {
-        if ((Aligned ? 0 : j) < counts[i]) terms.add(tally, basis, values, j);
+        if (present >> j & 1) terms.add(tally, basis, values, j);
       }
     }
     Terms::recentre(tally, basis, seen);
   }
-  const ChannelSums sums = reduceBlock(terms.sums(tally, Terms::pivotOf(basis), seen, common));
-  if (threadIdx.x == 0) partials[blockIdx.x] = sums;
+  const Partial mine = Terms::partial(tally, Terms::pivotOf(basis), seen);
+  const Partial all = joinPartials(Terms::pivotOf(common), Terms::kJoinTwice,
+                                   [&](double pivot) { return reduceBlock(mine.about(pivot)); });
+  if (threadIdx.x == 0) partials[blockIdx.x] = all;
 }
 
 // Splits take turns at the rows, so that the grid sweeps memory in order. Partials are [splits, width].
 template <class Terms, bool Aligned>
-__global__ void __launch_bounds__(kBlock, 2)
-    sumColumns(Terms terms, ColumnMatrix<Terms::N> matrix, ChannelSums* partials) {
+__global__ void __launch_bounds__(kBlock, 2) sumColumns(Terms terms, ColumnMatrix<Terms::N> matrix, Partial* partials) {
   awaitEarlierKernels();
   using W = typename Terms::W;
   constexpr int N = Terms::N, kUnroll = kUnrollOf<Terms, Aligned> * Terms::kColumnDepth, kTileWidth = kWarp * N;
@@ -70,15 +94,15 @@ __global__ void __launch_bounds__(kBlock, 2)
   typename Terms::Basis bases[N];
   Tally<W> tallies[N];
   const auto strip = matrix.strip(column);
-  const int present = strip.template count<Aligned>(firstRow);
+  const int present = strip.template count<false>(firstRow);
 #pragma unroll
   for (int j = 0; j < N; ++j)
     bases[j] = terms.basis(matrix.channelOf(column + j), j < present ? strip.indexIn(firstRow) + j : 0);
-  const auto add = [&](const auto& packs, int64_t index, int count) {
-    const auto values = terms.template prepare<Aligned>(packs, index, count);
+  const auto add = [&](const auto& packs, int64_t index, int count, auto whole) {
+    const auto values = terms.template prepare<whole.value>(packs, index, count);
 #pragma unroll
     for (int j = 0; j < N; ++j) {
-      if ((Aligned ? 0 : j) < count) terms.add(tallies[j], bases[j], values, j);
+      if ((whole.value ? 0 : j) < count) terms.add(tallies[j], bases[j], values, j);
     }
   };
   for (int seen = 0; firstRow + seen * rowStride < matrix.rows;) {
@@ -89,6 +113,7 @@ __global__ void __launch_bounds__(kBlock, 2)
 #pragma unroll
     for (int j = 0; j < N; ++j) Terms::recentre(tallies[j], bases[j], seen);
   }
+  if (Aligned) strip.visitShortPack(terms, firstRow, rowStride, matrix.rows, add);
 #pragma unroll
   for (int j = 0; j < N; ++j) {
     shared[0][level][j][lane] = tallies[j].first;
@@ -103,14 +128,16 @@ __global__ void __launch_bounds__(kBlock, 2)
   const int j = threadIdx.x % N, from = threadIdx.x / N;
   const int64_t height = matrix.rows - ((matrix.rows - 1) * matrix.width + own >= matrix.size);
   const int64_t rounds = height / rowStride, rest = height - rounds * rowStride;
-  const double common = terms.channelPivot(matrix.channelOf(own));
-  ChannelSums sums;
-#pragma unroll
-  for (int each = 0; each < kRowsAtOnce; ++each) {
-    const Tally<W> tally{shared[0][each][j][from], shared[1][each][j][from]};
-    sums = sums + terms.sums(tally, shared[2][each][j][from], rounds + (split * kRowsAtOnce + each < rest), common);
-  }
-  partials[split * matrix.width + own] = sums;
+  partials[split * matrix.width + own] = joinPartials(shared[2][0][j][from], Terms::kJoinTwice, [&](double pivot) {
+    Partial sum{{}, 0, pivot};
+#pragma unroll 2
+    for (int each = 0; each < kRowsAtOnce; ++each) {
+      const Tally<W> tally{shared[0][each][j][from], shared[1][each][j][from]};
+      const int64_t count = rounds + (split * kRowsAtOnce + each < rest);
+      sum = sum + Terms::partial(tally, shared[2][each][j][from], count).about(pivot);
+    }
+    return sum;
+  });
 }
 
 // More than one block adds up quickly.
@@ -121,41 +148,43 @@ constexpr int64_t kMostPacksPerThread = 256;
 constexpr int kPlaneBlocksPerMultiprocessor = 20, kColumnBlocksPerMultiprocessor = 2;
 
 template <class Terms>
+Partials sumByPlanes(Stream& stream, const Terms& terms, const ChannelShape& shape) {
+  constexpr int N = Terms::N;
+  const int64_t wanted = divideUp(cappedBlocks(stream, INT32_MAX, kPlaneBlocksPerMultiprocessor), shape.channels);
+  const int64_t step = kBlock * Terms::kUnroll * N;
+  const int64_t share = std::min(roundUp(divideUp(shape.perChannel(), wanted), step), kBlock * kMostPacksPerThread * N);
+  const int64_t length =
+      shape.inner <= share ? shape.inner : roundUp(divideUp(shape.inner, divideUp(shape.inner, share)), kWarp * N);
+  const int64_t furthestIntoPack = N - std::gcd<int64_t>(shape.inner, N);
+  const Runs runs{int(length), int(std::max<int64_t>(share / shape.inner, 1)), unsigned(divideUp(shape.inner, length)),
+                  Divider<int32_t>(divideUp(furthestIntoPack + length, N))};
+  const ChannelShape layout{divideUp(shape.outer, runs.perBlock) * runs.perPlane, shape.channels, 1};
+  auto* partials = stream.scratch<Partial>(layout.size());
+  launch(stream, terms.isAligned(shape.size()) ? sumPlanes<Terms, true> : sumPlanes<Terms, false>, {layout.size()},
+         terms, shape, runs, partials);
+  return {partials, layout, Terms::kJoinTwice};
+}
+
+template <class Terms>
 Partials sumChannels(Stream& stream, const Terms& terms, const ChannelShape& shape) {
   constexpr int N = Terms::N;
-  double* spare = nullptr;
-  const auto reserve = [&](int64_t count) {
-    auto* sums = stream.scratch<ChannelSums>(count + divideUp(shape.channels, 2));
-    spare = reinterpret_cast<double*>(sums + count);
-    return sums;
-  };
-  if (shape.size() == 0) return {nullptr, {0, shape.channels, 1}};
-  if (hasLongPlanes(shape)) {
-    const int64_t packsPerPlane = divideUp(shape.inner, N), packs = shape.outer * packsPerPlane,
-                  step = kBlock * Terms::kUnroll;
-    const int64_t wanted = divideUp(cappedBlocks(stream, INT32_MAX, kPlaneBlocksPerMultiprocessor), shape.channels);
-    const int64_t perSplit = std::min(roundUp(divideUp(packs, wanted), step), kBlock * kMostPacksPerThread);
-    const ChannelShape layout{divideUp(packs, perSplit), shape.channels, 1};
-    auto* sums = reserve(layout.size());
-    launch(stream, terms.isAligned() && shape.inner % N == 0 ? sumPlanes<Terms, true> : sumPlanes<Terms, false>,
-           {layout.size()}, terms, shape, Divider<int64_t>(packsPerPlane), perSplit, sums);
-    return {sums, layout, spare};
-  }
+  constexpr bool kTwice = Terms::kJoinTwice;
+  if (shape.size() == 0) return {nullptr, {0, shape.channels, 1}, false};
+  if (hasLongPlanes(shape)) return sumByPlanes(stream, terms, shape);
   const ColumnMatrix<N> matrix(shape, false);
   const int64_t wanted = cappedBlocks(stream, matrix.tiles * divideUp(matrix.rows, kRowsAtOnce * Terms::kUnroll),
                                       kColumnBlocksPerMultiprocessor);
   const int64_t splits = std::max(wanted / matrix.tiles, divideUp(matrix.rows, kRowsAtOnce * kMostPacksPerThread));
-  auto* sums = reserve((splits + 1) * matrix.width);
+  auto* sums = stream.scratch<Partial>((splits + 1) * matrix.width);
   launch(stream,
-         terms.isAligned() && matrix.size % N == 0 && matrix.width % N == 0 ? sumColumns<Terms, true>
-                                                                            : sumColumns<Terms, false>,
+         terms.isAligned(matrix.size) && matrix.width % N == 0 ? sumColumns<Terms, true> : sumColumns<Terms, false>,
          {splits * matrix.tiles}, terms, matrix, sums);
   const int64_t slabsPerRow = matrix.width / (shape.channels * shape.inner);
   if (splits * slabsPerRow * shape.inner <= kMostPartialsPerChannel)
-    return {sums, {splits * slabsPerRow, shape.channels, shape.inner}, spare};
-  ChannelSums* perColumn = sums + splits * matrix.width;
-  finishChannelsWith(stream, {sums, {splits, matrix.width, 1}}, StoreSums{perColumn});
-  return {perColumn, {slabsPerRow, shape.channels, shape.inner}, spare};
+    return {sums, {splits * slabsPerRow, shape.channels, shape.inner}, kTwice};
+  Partial* perColumn = sums + splits * matrix.width;
+  finishChannelsWith(stream, {sums, {splits, matrix.width, 1}, kTwice}, StorePartial{perColumn});
+  return {perColumn, {slabsPerRow, shape.channels, shape.inner}, kTwice};
 }
 
 template <class Step>
@@ -172,24 +201,11 @@ namespace warpstep {
 
 void BatchNormMoments::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
-  const auto sumAbout = [&](const double* centres) {
-    Partials partials{};
-    dispatch(Floats{}, x.dtype, [&](auto tag) {
-      partials = sumChannels(stream, MomentTerms<WS_TYPE(tag)>{x.as<WS_TYPE(tag)>(), shape.inner, centres}, shape);
-    });
-    return partials;
-  };
-  Partials partials = sumAbout(nullptr);
-  // float64 has no digits to spare for a first element that is an outlier, so it sums again about the mean.
-  double* centres = x.dtype == DType::Float64 ? partials.spare : nullptr;
-  if (centres) {
-    finishChannelsWith(stream, partials, FinishMoments<StoreCentre>{shape, x, nullptr, {centres}});
-    partials = sumAbout(centres);
-  }
+  Partials partials{};
+  dispatch(Floats{}, x.dtype,
+           [&](auto tag) { partials = sumChannels(stream, MomentTerms<WS_TYPE(tag)>{x.as<WS_TYPE(tag)>()}, shape); });
   std::visit(
-      [&](auto chosen) {
-        finishChannelsWith(stream, partials, FinishMoments<decltype(chosen)>{shape, x, centres, chosen});
-      },
+      [&](auto chosen) { finishChannelsWith(stream, partials, FinishMoments<decltype(chosen)>{shape, x, chosen}); },
       step);
 }
 
@@ -199,13 +215,13 @@ void BatchNormGradientSums::runOnCuda(cuda::Stream& stream) const {
     return dispatch(Floats{}, dy.dtype, [&](auto tag) {
       using T = WS_TYPE(tag);
       const MergedGradientTerms<T> terms{{dy.as<T>(), x.as<T>(), step.statistics, relu}, merge};
-      finishChannelsWith(stream, sumChannels(stream, terms, shape), step);
+      finishChannelsWith(stream, sumChannels(stream, terms, shape), FinishGradients{step});
     });
   }
   dispatchWithWide(dy.dtype, x.dtype, [&](auto gradient, auto input) {
     const GradientTerms<WS_TYPE(gradient), WS_TYPE(input)> terms{dy.as<WS_TYPE(gradient)>(), x.as<WS_TYPE(input)>(),
                                                                  step.statistics, relu};
-    finishChannelsWith(stream, sumChannels(stream, terms, shape), step);
+    finishChannelsWith(stream, sumChannels(stream, terms, shape), FinishGradients{step});
   });
 }
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "core/ops/batch_norm.h"
+#include "cuda/batch_norm/columns.cuh"
+#include "cuda/batch_norm/finish.cuh"
 #include "cuda/batch_norm/residual.cuh"
 #include "math/fast.h"
 
@@ -14,23 +16,23 @@ struct Tally {
 };
 
 // Sums about a pivot cancel when that is far from the mean. So a thread starts from its own first element and then
-// follows its running mean. Threads' sums are joined in float64 about the channel's `centres`, or its first element.
+// follows its running mean. Threads' sums are joined in float64.
 template <class T>
 struct MomentTerms {
   using W = Wide<T>;
   using Basis = W;
-  // Few threads walk columns, so with one array to read each keeps twice the loads in flight.
-  static constexpr int N = kPackLength<T>, kUnroll = 4, kColumnDepth = 2;
+  // The unrolls are packs in flight for each thread, and kPlaneBlocks is blocks on a multiprocessor. Few threads walk
+  // columns, so with one array to read each keeps twice the loads in flight.
+  static constexpr int N = kPackLength<T>, kUnroll = 4, kMisalignedUnroll = 3, kColumnDepth = 2, kPlaneBlocks = 5;
+  static constexpr bool kJoinTwice = std::is_same_v<T, double>;
   const T* x;
-  int64_t inner;
-  const double* centres = nullptr;
 
-  bool isAligned() const { return cuda::isAligned(x); }
+  bool isAligned(int64_t) const { return cuda::isAligned(x); }
   template <bool Aligned>
   WS_DEVICE Pack<T> load(int64_t first, int count) const {
     return Pack<T>::template load<Aligned>(x + first, count);
   }
-  template <bool Aligned>
+  template <bool Whole>
   WS_DEVICE Pack<T> prepare(const Pack<T>& loaded, int64_t, int) const {
     return loaded;
   }
@@ -51,13 +53,8 @@ struct MomentTerms {
     tally = {first, hasOverflowed(tally) ? W(INFINITY) : tally.second - step * (tally.first + first)};
     pivot = mean;
   }
-  WS_DEVICE double channelPivot(int64_t channel) const {
-    return finiteOr(centres ? centres[channel] : convert<double>(x[channel * inner]));
-  }
-  WS_DEVICE ChannelSums sums(Tally<W> tally, W pivot, int64_t count, double common) const {
-    if (count == 0) return {};
-    const ChannelSums moved = ChannelSums{tally.first, tally.second}.moved(double(pivot) - common, double(count));
-    return {moved.first, hasOverflowed(tally) ? double(INFINITY) : moved.second};
+  WS_DEVICE static Partial partial(Tally<W> tally, W pivot, int64_t count) {
+    return {{tally.first, hasOverflowed(tally) ? W(INFINITY) : tally.second}, double(count), pivot};
   }
 };
 
@@ -65,7 +62,9 @@ template <class T, class X>
 struct GradientTerms {
   using W = Wide<T>;
   using Basis = ChannelMap<W>;
-  static constexpr int N = kPackLength<T>, kUnroll = sizeof(T) == sizeof(X) ? 4 : 2, kColumnDepth = 1;
+  static constexpr int N = kPackLength<T>, kUnroll = sizeof(T) == sizeof(X) ? 4 : 2,
+                       kMisalignedUnroll = sizeof(T) == sizeof(X) ? 3 : 2, kColumnDepth = 1, kPlaneBlocks = 4;
+  static constexpr bool kJoinTwice = false;
   T* dy;
   const X* x;
   ChannelTable statistics;
@@ -75,12 +74,12 @@ struct GradientTerms {
     Pack<T> dy;
     Pack<X, N> x;
   };
-  bool isAligned() const { return cuda::isAligned(dy) && cuda::isAligned(x); }
+  bool isAligned(int64_t size) const { return cuda::isAligned(dy) && loadsAligned<N>(x, size); }
   template <bool Aligned>
   WS_DEVICE Packs load(int64_t first, int count) const {
     return {Pack<T>::template load<Aligned>(dy + first, count), Pack<X, N>::template load<Aligned>(x + first, count)};
   }
-  template <bool Aligned>
+  template <bool Whole>
   WS_DEVICE Packs prepare(const Packs& loaded, int64_t, int) const {
     return loaded;
   }
@@ -94,8 +93,7 @@ struct GradientTerms {
     tally.second += gated * (value - map.mean);
   }
   WS_DEVICE static void recentre(Tally<W>&, Basis&, W) {}
-  WS_DEVICE double channelPivot(int64_t) const { return 0; }
-  WS_DEVICE ChannelSums sums(Tally<W> tally, W, int64_t, double) const { return {tally.first, tally.second}; }
+  WS_DEVICE static Partial partial(Tally<W> tally, W, int64_t) { return {{tally.first, tally.second}}; }
 };
 
 // Forms dy as it sums it, and stores it for the pass that follows.
@@ -103,6 +101,7 @@ template <class T>
 struct MergedGradientTerms : GradientTerms<T, T> {
   using Base = GradientTerms<T, T>;
   using Base::N;
+  static constexpr int kMisalignedUnroll = 2, kPlaneBlocks = 2;
   GradientMerge merge;
 
   struct Loaded {
@@ -110,8 +109,8 @@ struct MergedGradientTerms : GradientTerms<T, T> {
     // A misaligned pack's bits lie in two bytes.
     uint8_t lowBits, highBits;
   };
-  bool isAligned() const {
-    return Base::isAligned() && cuda::isAligned(merge.first.data) && cuda::isAligned(merge.second.data);
+  bool isAligned(int64_t size) const {
+    return Base::isAligned(size) && cuda::isAligned(merge.first.data) && cuda::isAligned(merge.second.data);
   }
   template <bool Aligned>
   WS_DEVICE Loaded load(int64_t first, int count) const {
@@ -123,11 +122,12 @@ struct MergedGradientTerms : GradientTerms<T, T> {
             Pack<T>::template load<Aligned>(this->x + first, count), maskAt(first),
             Aligned ? uint8_t(0) : maskAt(first + count - 1)};
   }
-  template <bool Aligned>
+  // Whole says that the pack is aligned, and that `count` is N or 0.
+  template <bool Whole>
   WS_DEVICE typename Base::Packs prepare(const Loaded& loaded, int64_t first, int count) const {
     const unsigned both = (loaded.lowBits & ((1u << N) - 1)) | unsigned(loaded.highBits) << N;
-    const Pack<T> merged = mergePacks(loaded.first, loaded.second, Aligned ? both : both >> uint64_t(first) % N);
-    merged.template store<Aligned>(this->dy + first, count);
+    const Pack<T> merged = mergePacks(loaded.first, loaded.second, Whole ? both : both >> uint64_t(first) % N);
+    merged.template store<Whole>(this->dy + first, count);
     return {merged, loaded.x};
   }
 };
