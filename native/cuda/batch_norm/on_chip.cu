@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   ChannelMap<float> maps[N];
 #pragma unroll
   for (int j = 0; j < N; ++j) maps[j] = ChannelMap<float>::load(Shared::tableOf(shared.statistics), place.column + j);
-  ring.sweepUp(fetchAgain, [&](char* slot, int64_t index) {
+  ring.sweepUp(op.out.as<T>(), fetchAgain, [&](char* slot, int64_t index) {
     const auto pack = Pack<T>::load(Pipe::template packIn<T>(slot, 0));
     const auto residual = Pack<T>::load(Pipe::template packIn<T>(slot, 1), Adds ? N : 0);
     float results[N];
@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     const uint8_t bits = activatePack(results, op.relu);
     if (Adds && op.mask) op.mask.as<uint8_t>()[uint64_t(index) / N] = bits;
-    Pack<T>::of(results).store(op.out.as<T>() + index);
+    return Pack<T>::of(results);
   });
 }
 
@@ -244,14 +244,14 @@ __global__ void __launch_bounds__(kThreads, 1) backwardOnChip(StoreGradients ste
   ChannelBackward<float> backwards[N];
 #pragma unroll
   for (int j = 0; j < N; ++j) backwards[j] = ChannelBackward<float>::load(statistics, corrections, place.column + j);
-  ring.sweepUp(fetchAgain, [&](char* slot, int64_t index) {
+  ring.sweepUp(op.dx.as<T>(), fetchAgain, [&](char* slot, int64_t index) {
     const auto upstream = Pack<T>::load(Pipe::template packIn<T>(slot, 0));
     const auto values = Pack<T>::load(Pipe::template packIn<T>(slot, 1));
     float results[N];
 #pragma unroll
     for (int j = 0; j < N; ++j)
       results[j] = backwards[j].backward(convert<float>(upstream[j]), convert<float>(values[j]), op.relu);
-    Pack<T>::of(results).store(op.dx.as<T>() + index);
+    return Pack<T>::of(results);
   });
 }
 
@@ -281,6 +281,7 @@ std::optional<Tiling> tile(const Stream& stream, const ChannelShape& shape, std:
   if (tiling.splits == 0 || tiling.slots < depthFor(arrays) ||
       shape.outer > kMostSteps * tiling.splits * tiling.levels())
     return std::nullopt;
+  tiling.pinned = tiling.slots - depthFor(arrays);
   return tiling;
 }
 

@@ -3,8 +3,9 @@
 // The tensor is a matrix of [pixels, channels], cut into tiles of columns. Each multiprocessor runs one block, and the
 // blocks of a tile take turns at its rows. A streaming thread keeps to one pack of columns, and moves its packs through
 // a ring of slots in shared memory that only it touches, so the ring needs no barrier. It sweeps down to sum, and then,
-// after a grid-wide barrier, back up to write. The last 200 KB that each block read are still in its ring by then, and
-// the rows before them in L2. Extra threads, one for each column of the tile, do the per-channel work.
+// after a grid-wide barrier, back up to write. The rows that it read last are still in its ring or in L2 by then, and
+// those that it read first in slots outside the ring. Extra threads, one for each column of the tile, do the
+// per-channel work.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -35,6 +36,8 @@ struct Tiling {
   // A tile is 2^packShift packs wide.
   int packShift, tiles, splits;
   int slots, slotBytes;
+  // The first slots keep what they are first given, and the rest form the ring.
+  int pinned = 0;
 
   WS_INLINE int width() const { return N << packShift; }
   // How many rows a block takes at a time.
@@ -75,6 +78,7 @@ class Ring {
   WS_DEVICE explicit Ring(const Place& place)
       : place_(place),
         slots_(reinterpret_cast<char*>(dynamicShared()) + threadIdx.x * kPackBytes),
+        begin_(place.tiling.pinned * place.tiling.slotBytes),
         end_(place.tiling.slots * place.tiling.slotBytes) {}
 
   template <class T>
@@ -111,19 +115,21 @@ class Ring {
   template <class Fetch>
   WS_DEVICE void turn(Fetch fetch) {
     const int last = place_.steps - 1;
-    here_ = ahead_ = {last, max(last, 0) % place_.tiling.slots * place_.tiling.slotBytes,
-                      place_.start + last * place_.stride};
+    const int pinned = place_.tiling.pinned,
+              slot = last < pinned ? max(last, 0) : pinned + (last - pinned) % ringSlots();
+    here_ = ahead_ = {last, slot * place_.tiling.slotBytes, place_.start + last * place_.stride};
 #pragma unroll 1
     for (int i = 1; i < Depth; ++i) fetchPrevious(fetch);
   }
 
-  template <class Fetch, class Visit>
-  WS_DEVICE void sweepUp(Fetch fetch, Visit visit) {
+  // Writes visit(slot, index), a pack, to `out`.
+  template <class T, class Fetch, class Visit>
+  WS_DEVICE void sweepUp(T* out, Fetch fetch, Visit visit) {
 #pragma unroll 1
     for (; here_.step >= 0; retreat(here_)) {
       fetchPrevious(fetch);
       awaitOldest();
-      visit(slots_ + here_.offset, here_.index);
+      visit(slots_ + here_.offset, here_.index).store(out + here_.index);
     }
   }
 
@@ -133,6 +139,7 @@ class Ring {
     int64_t index;
   };
 
+  WS_DEVICE int ringSlots() const { return place_.tiling.slots - place_.tiling.pinned; }
   WS_DEVICE static void awaitOldest() {
     __pipeline_wait_prior(Depth - 1);
     // No barrier follows, so the compiler must be told that the slot has changed.
@@ -140,23 +147,26 @@ class Ring {
   }
   WS_DEVICE void advance(Cursor& cursor) const {
     const int next = cursor.offset + place_.tiling.slotBytes;
-    cursor = {cursor.step + 1, next == end_ ? 0 : next, cursor.index + place_.stride};
+    cursor = {cursor.step + 1, next == end_ ? begin_ : next, cursor.index + place_.stride};
   }
   WS_DEVICE void retreat(Cursor& cursor) const {
-    cursor = {cursor.step - 1, (cursor.offset == 0 ? end_ : cursor.offset) - place_.tiling.slotBytes,
+    cursor = {cursor.step - 1,
+              (cursor.offset == begin_ && cursor.step > place_.tiling.pinned ? end_ : cursor.offset) -
+                  place_.tiling.slotBytes,
               cursor.index - place_.stride};
   }
   template <class Fetch>
   WS_DEVICE void fetchPrevious(Fetch fetch) {
     if (ahead_.step >= 0)
-      fetch(slots_ + ahead_.offset, ahead_.index, ahead_.step >= place_.steps - place_.tiling.slots);
+      fetch(slots_ + ahead_.offset, ahead_.index,
+            ahead_.step < place_.tiling.pinned || ahead_.step >= place_.steps - ringSlots());
     __pipeline_commit();
     retreat(ahead_);
   }
 
   const Place& place_;
   char* const slots_;
-  const int end_;
+  const int begin_, end_;
   Cursor ahead_, here_;
 };
 
