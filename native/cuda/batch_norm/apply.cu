@@ -212,6 +212,7 @@ __global__ void __launch_bounds__(kBlock, 2) applyToColumns(Pass pass, ColumnMat
     for (int j = 0; j < N; ++j) results[j] = pass.result(own[j], packs, j);
     pass.template store<whole.value>(results, index, count);
   };
+#pragma unroll 1
   for (int64_t base = top + threadIdx.x / kWarp; base < bottom; base += kRowsAtOnce * kUnroll)
     strip.template visitRows<Aligned, kUnroll>(pass, base, kRowsAtOnce, write);
   if (Aligned) strip.visitShortPack(pass, top + threadIdx.x / kWarp, kRowsAtOnce, bottom, write);

@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(1024) finishChannels(Partials partials, Divide
   const Partial* own = partials.data + blockIdx.x * shape.inner;
   finish(blockIdx.x, joinPartials(shape.outer > 0 ? own->pivot : 0, partials.joinTwice, [&](double pivot) {
            Partial sum{{}, 0, pivot};
-#pragma unroll 4
+#pragma unroll 2
            for (int64_t i = threadIdx.x; i < shape.perChannel(); i += blockDim.x) {
              const auto [slab, place] = inner(i);
              const Partial partial = own[slab * shape.channels * shape.inner + place];

@@ -51,6 +51,7 @@ __global__ void __launch_bounds__(kBlock, blocksAtOnce(Terms::kPlaneBlocks, kBlo
   auto basis = terms.basis(channel, start + firstRun * stride + min(firstPack * N, length - 1));
   Tally<typename Terms::W> tally;
   int seen = 0;
+#pragma unroll 1
   for (int base = threadIdx.x; base < tasks; base += kBlock * kUnroll) {
     decltype(terms.template load<Aligned>(0, 0)) packs[kUnroll];
     Cover covers[kUnroll];
@@ -105,6 +106,7 @@ __global__ void __launch_bounds__(kBlock, 2) sumColumns(Terms terms, ColumnMatri
       if ((whole.value ? 0 : j) < count) terms.add(tallies[j], bases[j], values, j);
     }
   };
+#pragma unroll 1
   for (int seen = 0; firstRow + seen * rowStride < matrix.rows;) {
     strip.template visitRows<Aligned, kUnroll>(terms, firstRow + seen * rowStride, rowStride, add);
     seen += kUnroll;
@@ -130,7 +132,7 @@ __global__ void __launch_bounds__(kBlock, 2) sumColumns(Terms terms, ColumnMatri
   const int64_t rounds = height / rowStride, rest = height - rounds * rowStride;
   partials[split * matrix.width + own] = joinPartials(shared[2][0][j][from], Terms::kJoinTwice, [&](double pivot) {
     Partial sum{{}, 0, pivot};
-#pragma unroll 2
+#pragma unroll 1
     for (int each = 0; each < kRowsAtOnce; ++each) {
       const Tally<W> tally{shared[0][each][j][from], shared[1][each][j][from]};
       const int64_t count = rounds + (split * kRowsAtOnce + each < rest);

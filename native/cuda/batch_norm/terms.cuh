@@ -101,7 +101,7 @@ template <class T>
 struct MergedGradientTerms : GradientTerms<T, T> {
   using Base = GradientTerms<T, T>;
   using Base::N;
-  static constexpr int kMisalignedUnroll = 2, kPlaneBlocks = 2;
+  static constexpr int kUnroll = 2, kMisalignedUnroll = 1, kColumnDepth = 2, kPlaneBlocks = 4;
   GradientMerge merge;
 
   struct Loaded {
