@@ -1,5 +1,17 @@
 import type { OptionalSlot, Slot, StreamId } from '../binding.js';
 
+/** The middle dim of x [outer, length, inner] is reduced. */
+type Reduced = [
+  stream: StreamId,
+  reducer: number,
+  outer: number,
+  length: number,
+  inner: number,
+  outerStride: number,
+  rowStride: number,
+  x: Slot,
+];
+
 export interface GeneralCalls {
   // Strided views must not be empty.
   copy(stream: StreamId, destination: Slot, source: Slot): void;
@@ -15,17 +27,31 @@ export interface GeneralCalls {
     b: OptionalSlot,
     c: OptionalSlot,
   ): void;
-  reduce(
+  reduce(...args: [...Reduced, repeats: number, out: Slot, accumulate: boolean]): void;
+  sumProducts(
+    ...args: [
+      ...Reduced,
+      factorOuterStride: number,
+      factorRowStride: number,
+      factor: Slot,
+      out: Slot,
+      accumulate: boolean,
+    ]
+  ): void;
+  /** A max or min that can also count the elements which equal each result. */
+  extreme(...args: [...Reduced, out: Slot, ties: OptionalSlot]): void;
+  extremeBackward(
     stream: StreamId,
-    reducer: number,
     outer: number,
     length: number,
     inner: number,
-    outerStride: number,
-    rowStride: number,
+    gap: number,
+    countsTies: boolean,
     x: Slot,
+    picked: Slot,
+    grad: Slot,
+    ties: OptionalSlot,
     out: Slot,
-    accumulate: boolean,
   ): void;
   softmax(
     stream: StreamId,

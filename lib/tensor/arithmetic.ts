@@ -55,9 +55,12 @@ export function addInto(op: string, out: View, a: View, b: View): void {
   evaluateInto(op, ADD, isDouble ? 'float64' : 'float32', out, [a, b]);
 }
 
-/** Sums `x` over the dims along which `out` broadcasts to it. Both are floats on one device, with any strides. */
-export function sumInto(op: string, out: View, x: View, accumulate: boolean): void {
+/**
+ * Sums `x`, or its products with a `factor` of its shape and dtype, over the dims along which `out` broadcasts to it.
+ * All are floats on one device, with any strides.
+ */
+export function sumInto(op: string, out: View, x: View, accumulate: boolean, factor?: View): void {
   const added = x.shape.length - out.shape.length;
   const kept = x.shape.map((_, dim) => (dim < added ? 1 : out.shape[dim - added]));
-  reduceInto(op, 'sum', broadcast(op, 'out', out, kept), x, accumulate);
+  reduceInto(op, 'sum', broadcast(op, 'out', out, kept), x, accumulate, factor);
 }

@@ -1,15 +1,16 @@
-// A reducer folds the values of a float type T into a State, and combines States.
+// A reducer folds the values of a float type T into a State, and combines States. One with two inputs folds their
+// products.
 #pragma once
 
 #include "math/number.h"
 
 namespace warpstep {
 
-template <class T>
+template <class T, int Inputs = 1>
 struct Summing {
   using W = Wide<T>;
   using State = double;
-  static constexpr int kLargestBatch = 16;
+  static constexpr int kInputs = Inputs, kLargestBatch = 16;
 
   // A value that changes nothing.
   WS_INLINE W neutral() const { return 0; }
@@ -45,6 +46,7 @@ template <class T>
 struct Picking {
   using W = Wide<T>;
   using State = Largest<W>;
+  static constexpr int kInputs = 1;
   // -1 picks the smallest.
   W sign;
 
@@ -62,6 +64,57 @@ struct Picking {
     const bool aIsNan = a.value != a.value, bIsNan = b.value != b.value;
     if (a.value == b.value || (aIsNan && bIsNan)) return a.index < b.index ? a : b;
     return aIsNan || a.value > b.value ? a : b;
+  }
+};
+
+// NaN wins, so an element that is NaN always equals its result.
+template <class W>
+WS_INLINE bool isTie(W element, W picked) {
+  return (element == picked) | (element != element);
+}
+
+template <class W>
+WS_INLINE W largerOrNan(W a, W b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<W, float>) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
+  return (b > a) | (b != b) ? b : a;
+}
+
+// The largest of sign * x so far, and how many elements equal it. If that is -infinity, the count includes padding.
+template <class W>
+struct Tally {
+  W value = -INFINITY, count = 0;
+};
+
+template <class T>
+struct Maximizing {
+  using W = Wide<T>;
+  using State = Tally<W>;
+  static constexpr int kInputs = 1;
+  // -1 picks the smallest.
+  W sign;
+  bool countsTies;
+
+  WS_INLINE W neutral() const { return sign * W(-INFINITY); }
+
+  template <int N>
+  WS_INLINE void fold(State& best, const W (&values)[N], uint32_t /*first*/, uint32_t /*spacing*/) const {
+    W largest = best.value;
+    for (int i = 0; i < N; ++i) largest = largerOrNan(largest, sign * values[i]);
+    best = {largest, isTie(best.value, largest) ? best.count : 0};
+    if (!countsTies) return;
+    for (int i = 0; i < N; ++i) {
+      if (isTie(sign * values[i], largest)) best.count += 1;
+    }
+  }
+
+  WS_INLINE State operator()(State a, State b) const {
+    const W largest = largerOrNan(a.value, b.value);
+    return {largest, (isTie(a.value, largest) ? a.count : 0) + (isTie(b.value, largest) ? b.count : 0)};
   }
 };
 

@@ -18,12 +18,16 @@ const draw = (count, seed) => new Random(seed).integers(count, -127, 128).map((v
 
 /** A tile's worth of short rows, and rows for part of a warp, a warp, a block, and more than a block's registers. */
 const SHAPES = [
+  [301, 2],
+  [301, 3],
+  [301, 7],
   [301, 8],
   [150, 19],
   [5, 250],
   [37, 64],
   [5, 768],
   [3, 1001],
+  [3, 2101],
   [2, 4096],
   [2, 33_001],
 ];
@@ -59,6 +63,7 @@ function softmaxProblem(shape, dim) {
 deviceTest('softmax and logSoftmax, with rows for every size of group', async (t, device) => {
   const inner = [
     [[3, 19, 70], 1],
+    [[2, 5, 1096], 1],
     [[45, 33], 0],
     [[300, 3], 0],
   ];
@@ -66,6 +71,24 @@ deviceTest('softmax and logSoftmax, with rows for every size of group', async (t
     const check = softmaxProblem(shape, dim);
     for (const dtype of FLOAT_DTYPES) await check(t, { dtype, device });
   }
+});
+
+deviceTest('softmax of a very long row survives a masked part, and a part far above the rest', async (t, device) => {
+  const length = 300_001;
+  const x = ws.full([2, length], -Infinity, { device });
+  x.slice(1, 100_000).fill(0);
+  x.slice(1, length - 2).fill(200);
+  const [probabilities, logs] = await Promise.all([ws.softmax(x).read(), ws.logSoftmax(x).read()]);
+  const places = [0, 100_000, length - 3, length - 1].map((column) => length + column);
+  t.deepEqual(
+    places.map((place) => probabilities[place]),
+    [0, 0, 0, 0.5],
+  );
+  assertClose(
+    t,
+    places.map((place) => logs[place]),
+    [-Infinity, -200, -200, 0].map((log) => log - Math.LN2),
+  );
 });
 
 deviceTest('softmax and logSoftmax read padded rows where they lie', async (t, device) => {
@@ -126,14 +149,16 @@ deviceTest('a masked logit gets nothing, a NaN spoils its row alone, and channel
 
 function layerNormProblem(shape) {
   const width = shape.at(-1);
+  // A few values may be nearly equal, and then only a large eps keeps their gradient well conditioned.
+  const eps = width < 8 ? 1 : undefined;
   const [values, grads, weights, biases] = [sizeOf(shape), sizeOf(shape), width, width].map(draw);
-  const expected = layerNorm(values, grads, { weight: weights, bias: biases });
+  const expected = layerNorm(values, grads, { weight: weights, bias: biases, eps });
   return async (t, { dtype, columnDType, device, layout }) => {
     const [x, grad] = [values, grads].map((all) => makeTensor(all, { shape, dtype, device, ...layout }));
     const [weight, bias] = [weights, biases].map((all) =>
       makeTensor(all, { dtype: columnDType, device, offset: layout?.offset }),
     );
-    const forward = () => ws.layerNorm(x, { weight, bias });
+    const forward = () => ws.layerNorm(x, { weight, bias, eps });
     const results = [forward(), ...backward([x, weight, bias], grad, forward)];
     // Terms reach about 8, and the parameters' gradients sum one for each row.
     const atol = 8 * toleranceFor(wideOf(dtype)).rtol;
@@ -158,8 +183,11 @@ deviceTest('layerNorm and its gradients, with rows for every size of group', asy
       : [
           [40_001, 24],
           [140, 8200],
+          [20_001, 33],
+          [2300, 301],
           [300, 1001],
           [140, 8201],
+          [140, 16_393],
         ];
   for (const shape of [...SHAPES, [2, 16_392], ...manyRows]) {
     const check = layerNormProblem(shape);

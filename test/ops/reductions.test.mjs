@@ -70,6 +70,9 @@ deviceTest('long, short, wide and narrow reductions see every element once', asy
       [999, 32],
       [1501, 19],
       [5001, 8],
+      [3001, 2],
+      [3001, 3],
+      [1501, 7],
     ].map((rows) => [rows, 1]),
     ...[
       [5001, 36],
@@ -78,8 +81,11 @@ deviceTest('long, short, wide and narrow reductions see every element once', asy
       [40_001, 3],
       [3, 4104],
       [700, 131],
+      [1029, 131],
+      [70_003, 2],
     ].map((columns) => [columns, 0]),
     [[5, 300, 12], 1],
+    [[3, 2400, 19], 1],
   ]) {
     const values = pool.slice(0, sizeOf(shape));
     const groups = groupsOf(values, shape, [dim]);
@@ -152,6 +158,120 @@ deviceTest('equal maxima share the gradient', async (t, device) => {
     t.deepEqual(await gradientOf(ws.max), [0, 3, 3, 2, 2, 2, 0, 6, 0]);
     t.deepEqual(await gradientOf(ws.min), [6, 0, 0, 2, 2, 2, 0, 6, 0]);
     t.deepEqual(await gradientOf(ws.mean), Array(9).fill(2));
+  }
+});
+
+/** Returns a check of the gradient of sum, max or min. */
+function gradientProblem(op, shape, dims, values) {
+  const groups = placesAlong(shape, dims);
+  const kept = shape.filter((_, dim) => !dims.includes(dim));
+  const grads = new Random(2).integers(groups.length, 1, 100);
+  const expected = new Float64Array(values.length);
+  groups.forEach((places, result) => {
+    const picked = REFERENCES[op](places.map((place) => values[place]));
+    const takers = op === 'sum' ? places : places.filter((place) => Object.is(values[place], picked));
+    for (const place of takers) expected[place] = grads[result] / (op === 'sum' ? 1 : takers.length);
+  });
+  return async (t, { dtype, device, layout }) => {
+    const x = makeTensor(values, { shape, dtype, device, ...layout });
+    const [actual] = backward([x], makeTensor(grads, { shape: kept, dtype, device }), () => ws[op](x, { dim: dims }));
+    assertClose(t, await readValues(actual), expected, { dtype, label: `${op} of ${dtype} [${shape}] along ${dims}` });
+  };
+}
+
+deviceTest('gradients of reductions, over random dims, shapes, layouts and dtypes', (t, device) => {
+  const arbitraries = {
+    op: fc.constantFrom('sum', 'max', 'min'),
+    dtype: fc.constantFrom(...FLOAT_DTYPES),
+    shape: fc.shuffledSubarray([1, 2, 3, 4, 8, 19], { minLength: 4, maxLength: 4 }),
+    dims: fc.shuffledSubarray([0, 1, 2, 3], { minLength: 1 }),
+    pool: fc.constantFrom([1, 2, 3, 4, 5, 6, 7, 8], [-Infinity, Infinity], [1, 2, 3, 4, 5, 6, Infinity, NaN]),
+    layout: layoutOptions(4),
+  };
+  const check = (t, { op, shape, dims, pool, ...rest }) => {
+    const values = new Random(sizeOf(shape)).integers(sizeOf(shape), 0, pool.length).map((index) => pool[index]);
+    return gradientProblem(op, shape, dims, values)(t, { device, ...rest });
+  };
+  return checkProperty(t, arbitraries, check, { runs: 150 });
+});
+
+deviceTest('gradients of reductions reach every element of long, short, odd and padded rows', async (t, device) => {
+  const pool = new Random(1).integers(140_000, 1, 40);
+  for (const [shape, dims, layout] of [
+    ...[2, 3, 4, 7, 8, 19].map((length) => [[2101, length], [1]]),
+    [[9, 1001], [1]],
+    [[9, 1001], [1], { padding: 7 }],
+    [[3, 4101], [1], { padding: 7 }],
+    [[2101, 3], [1], { offset: 3 }],
+    [[5001], [0], { offset: 3 }],
+    [
+      [3, 700, 5],
+      [0, 2],
+    ],
+    [[2101, 3], [0]],
+    [[1029, 131], [0]],
+    [[40, 264], [0]],
+    [[7, 19, 33], [1]],
+    [
+      [5, 7, 131],
+      [0, 2],
+    ],
+    [
+      [300, 7, 3],
+      [0, 2],
+    ],
+  ]) {
+    for (const op of ['sum', 'max']) {
+      const check = gradientProblem(op, shape, dims, pool.slice(0, sizeOf(shape)));
+      for (const dtype of sizeOf(shape) > 100_000 ? ['bfloat16'] : FLOAT_DTYPES)
+        await check(t, { dtype, device, layout });
+    }
+  }
+});
+
+deviceTest('the gradient of a broadcast factor is a sum of products, in any layouts', (t, device) => {
+  const arbitraries = {
+    dtype: fc.constantFrom(...FLOAT_DTYPES),
+    problem: fc.constantFrom(
+      ...[2, 3, 7, 19, 64, 301].map((width) => [[37, 1, width], [2]]),
+      ...[8, 36, 37].map((width) => [[50, 1, width], [0]]),
+      [[1029, 1, 131], [0]],
+      [
+        [5, 7, 19],
+        [0, 2],
+      ],
+      [[5, 7, 16], [1]],
+    ),
+    layouts: fc.array(fc.oneof(fc.constant({}), layoutOptions(3)), { minLength: 2, maxLength: 2 }),
+  };
+  const check = async (t, { dtype, problem: [shape, dims], layouts }) => {
+    const [values, grads] = [1, 2].map((seed) => new Random(seed).integers(sizeOf(shape), -3, 4));
+    const [x, grad] = [values, grads].map((all, i) => makeTensor(all, { shape, dtype, device, ...layouts[i] }));
+    const factor = ws.zeros(
+      shape.map((extent, dim) => (dims.includes(dim) ? 1 : extent)),
+      { dtype, device },
+    );
+    const [actual] = backward([factor], grad, () => ws.mul(x, factor));
+    const products = values.map((value, place) => value * grads[place]);
+    assertClose(t, await readValues(actual), groupsOf(products, shape, dims).map(REFERENCES.sum), { dtype });
+  };
+  return checkProperty(t, arbitraries, check, { runs: 100 });
+});
+
+deviceTest('the largest of a million values shares its gradient across pieces', async (t, device) => {
+  const size = 2 ** 20 + 13;
+  const places = [5, 6, 700_001, size - 1];
+  for (const dtype of ['bfloat16', 'float32']) {
+    const x = ws.zeros([size], { dtype, device });
+    for (const place of places) x.slice(0, place, place + 1).fill(3);
+    const { value, grad } = ws.parameter(x);
+    t.is(await ws.gradients([{ value, grad }], () => ws.max(value)).item(), 3);
+    const gradient = await grad.to({ dtype: 'float32' }).read();
+    t.deepEqual(
+      places.map((place) => gradient[place]),
+      [0.25, 0.25, 0.25, 0.25],
+    );
+    t.is(gradient.filter((share) => share !== 0).length, places.length);
   }
 });
 

@@ -1,8 +1,9 @@
 // What all elementwise ops share: broadcasting, dtypes, `out`, and gradients that are themselves formulas.
+import type { Gradient } from '../../autograd/gradient.js';
 import type { Node } from '../../autograd/node.js';
 import { ANY_NUMBER, expectOptions, INTEGER } from '../../runtime/arguments.js';
 import { show, unexpected } from '../../runtime/errors.js';
-import { evaluateInto, formulaOf, type Input } from '../../tensor/arithmetic.js';
+import { evaluateInto, formulaOf, type Input, sumInto } from '../../tensor/arithmetic.js';
 import { atLeastAsWide, type DType, FLOATS, INTEGERS, NUMBERS } from '../../tensor/dtype.js';
 import { coincide, overlaps } from '../../tensor/overlap.js';
 import { broadcastShapes, expectWithinLimits, sameShape, type Shape } from '../../tensor/shape.js';
@@ -77,6 +78,18 @@ function stridesFor(shape: Shape, inputs: readonly Input[]): Shape | undefined {
   return undefined;
 }
 
+const MUL = formulaOf('mul');
+
+/** The gradient of a broadcast factor is a sum of products, which needs no temporary. Says whether this was one. */
+function addSumOfProducts(op: string, gradient: Gradient, [a, b]: readonly Input[]): boolean {
+  if (typeof a === 'number' || typeof b === 'number' || sameShape(gradient.shape, a.shape)) return false;
+  if (a.dtype !== b.dtype || !sameShape(a.shape, b.shape)) return false;
+  gradient.writeView((out, accumulate) => {
+    sumInto(op, out, a, accumulate, b);
+  });
+  return true;
+}
+
 /** Returns what describes the gradients of one call. */
 function compileRules(names: readonly string[], rules: Record<string, Rule<string> | null>) {
   const steps = names.map((name) => {
@@ -106,6 +119,7 @@ function compileRules(names: readonly string[], rules: Record<string, Rule<strin
           continue;
         }
         const values = step.saved.map((value) => value ?? upstream.totalView());
+        if (step.formula === MUL && addSumOfProducts(op, gradient, values)) continue;
         launch({ op, place: gradient.place }, (call) => {
           const produce = (term: View) => {
             evaluateInto(

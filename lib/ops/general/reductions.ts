@@ -2,7 +2,7 @@ import type { Gradient } from '../../autograd/gradient.js';
 import { expectBoolean, expectOptions } from '../../runtime/arguments.js';
 import { invalid, unexpected } from '../../runtime/errors.js';
 import { evaluateInto, formulaOf } from '../../tensor/arithmetic.js';
-import { atLeastAsWide, type DType, FLOATS, wideOf } from '../../tensor/dtype.js';
+import { atLeastAsWide, type DType, FLOATS } from '../../tensor/dtype.js';
 import { type Reducer, reduceInto, tryPlainReduction } from '../../tensor/reduction.js';
 import { broadcast } from '../../tensor/reshaping.js';
 import { expectDim, type Shape } from '../../tensor/shape.js';
@@ -11,12 +11,13 @@ import { denseStrides, restride, type View } from '../../tensor/view.js';
 import { defineOp, type Derivative, launch, NO_GRADIENT_NEEDED } from '../gateway.js';
 import { type Launch, resultOf } from '../launch.js';
 import type { Operands } from '../operands.js';
-import { contribute, stridesLike } from './results.js';
+import { CountedExtreme } from './extremes.js';
+import { stridesLike } from './results.js';
 
 const MAX_INDEXED_LENGTH = 2 ** 31 - 1;
 const OPTIONS = ['dim', 'keepDims', 'out'];
 const SUM_OPTIONS = [...OPTIONS, 'accumulate'];
-const [DIV, TIES, WHERE] = ['div', 'ties', 'where'].map(formulaOf);
+const DIV = formulaOf('div');
 
 export interface ReduceOptions {
   /** The dim or dims to reduce. Without it, all are. */
@@ -108,6 +109,10 @@ class Reduction {
     );
   }
 
+  allocateResult(call: Launch, dtype: DType): View {
+    return call.allocate(this.#shape, dtype, this.#keepDims ? stridesLike(this.input, this.#shape) : undefined);
+  }
+
   run(reducer: Reducer, dtype: DType, accumulate: boolean, derivative: Derivative<Tensor> | undefined): Tensor {
     const { operands, input, kept } = this;
     const { out } = this.options;
@@ -116,7 +121,7 @@ class Reduction {
     return launch(
       operands,
       (call) => {
-        const result = given ?? call.allocate(shape, dtype, this.#keepDims ? stridesLike(input, shape) : undefined);
+        const result = given ?? this.allocateResult(call, dtype);
         if (!tryPlainReduction(operands.op, reducer, result, kept, input, accumulate))
           reduceInto(operands.op, reducer, this.withAllDims(result), input, accumulate);
         return resultOf(out, result);
@@ -170,33 +175,32 @@ export const mean = defineOp('mean', (operands, x: Tensor, options?: ReduceOptio
   return reduction.run('mean', reduction.input.dtype, false, spreading(reduction, reduction.count));
 });
 
-/** Shares each result's gradient among the elements that equal it. `ties` first marks those, then gets their shares. */
-function shareAmongTies(call: Launch, x: View, picked: View, grad: View, ties: View): void {
-  const { op } = call;
-  evaluateInto(op, TIES, x.dtype, ties, [x.flags === 0 ? x : call.copyOf(x), picked]);
-  const shares = call.allocate(picked.shape, wideOf(x.dtype), stridesLike(ties, picked.shape));
-  reduceInto(op, 'sum', shares, ties, false);
-  evaluateInto(op, DIV, x.dtype, shares, [grad, shares]);
-  evaluateInto(op, WHERE, x.dtype, ties, [ties, shares, 0]);
-}
-
 function defineExtreme(op: 'max' | 'min') {
   return defineOp(op, (operands, x: Tensor, options?: ReduceOptions): Tensor => {
     const reduction = expectReduction(operands, x, options, OPTIONS);
     const { input } = reduction;
     if (reduction.count === 0) throw unexpected(op, 'the shape of x', 'one with no empty dim to reduce', input.shape);
-    return reduction.run(op, input.dtype, false, (node, result) => {
-      const gradient = node.gradientOf(input) as Gradient;
-      node.save('x', input);
-      const picked = reduction.withAllDims(Tensor.viewOf(op, 'the result', node.save('the result', result)));
-      node.derive(result, (upstream) => {
-        launch({ op, place: gradient.place }, (call) => {
-          contribute(call, gradient, denseStrides(input), (term) => {
-            shareAmongTies(call, input, picked, reduction.withAllDims(upstream.totalView()), term);
+    // With an `out`, `run` refuses what needs a gradient.
+    if (!operands.tracked || reduction.options.out !== undefined)
+      return reduction.run(op, input.dtype, false, () => undefined);
+    let extreme: CountedExtreme;
+    return launch(
+      operands,
+      (call) => {
+        const result = reduction.allocateResult(call, input.dtype);
+        extreme = new CountedExtreme(call, op, input, reduction.withAllDims(result));
+        return Tensor.sharing(result);
+      },
+      (node, result) => {
+        const gradient = node.gradientOf(input) as Gradient;
+        extreme.save(node);
+        node.derive(result, (upstream) => {
+          launch({ op, place: gradient.place }, (call) => {
+            extreme.backward(call, gradient, reduction.withAllDims(upstream.totalView()));
           });
         });
-      });
-    });
+      },
+    );
   });
 }
 

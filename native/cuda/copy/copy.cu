@@ -3,6 +3,7 @@
 #include "cuda/copy/pairs.cuh"
 #include "cuda/kernel/map.cuh"
 #include "cuda/kernel/strided.cuh"
+#include "cuda/rows/spread.h"
 
 namespace warpstep::cuda {
 namespace {
@@ -89,6 +90,7 @@ void warpstep::Copy::runOnCuda(cuda::Stream& stream) const {
         dispatchCast(InputCasts{}, *this, contiguous))
       return;
   }
+  if (copyBySpreading(stream, *this, layout)) return;
   for (int dim = 1; dim < layout.rank && writesRuns && !readsRuns; ++dim) {
     if (layout.strides[kFrom][dim] != 1) continue;
     if (copyFewChannels(stream, *this, layout, dim) || copyByTiles(stream, *this, layout, dim)) return;

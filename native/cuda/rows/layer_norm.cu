@@ -1,60 +1,120 @@
 // Layer norm. The forward pass reads x once and writes the result; the backward pass reads x and the gradient once.
+// each_row.cuh and in_turns.cuh map threads to rows.
 #include "core/ops/normalization.h"
 #include "cuda/rows/each_row.cuh"
+#include "cuda/rows/in_turns.cuh"
 #include "cuda/rows/reduction.h"
 #include "math/normalization.h"
 
 namespace warpstep::cuda {
 namespace {
 
-// The variance is a second pass about the mean, which costs no memory traffic and does not cancel.
+// An optional array of one row, which a thread may keep its part of.
+template <class W>
+struct Columns {
+  Dense array;
+  W absent;
+  int keptAs;
+
+  template <class AnyRow, class Kept>
+  WS_DEVICE void keep(const AnyRow& row, Kept& kept) const {
+    row.forEachPlace(kept.slots(), [&](const auto& chunk) {
+      W values[kLengthOf<decltype(chunk)>];
+      row.loadColumns(array, chunk, absent, values);
+      kept.store(chunk, keptAs, values);
+    });
+  }
+
+  template <class AnyRow, class AnyChunk, class Kept, int N>
+  WS_DEVICE void read(const AnyRow& row, const AnyChunk& chunk, const Kept& kept, W (&values)[N]) const {
+    if (kept.holds(chunk))
+      kept.load(chunk, keptAs, values);
+    else
+      row.loadColumns(array, chunk, absent, values);
+  }
+};
+
+// Divides by a row's length in three instructions: a product, and a correction by its residual.
+template <class W>
+struct Averaging {
+  W length, reciprocal;
+
+  explicit Averaging(int64_t count) : length(W(count)), reciprocal(1 / W(count)) {}
+
+  WS_DEVICE W operator()(W sum) const {
+    const W estimate = sum * reciprocal;
+    return isinf(sum) ? sum : fma(fma(-estimate, length, sum), reciprocal, estimate);
+  }
+};
+
 template <class T>
 struct LayerNormBody {
   using Element = T;
   using W = Wide<T>;
+  enum { kWeights, kBiases, kKept };
   static constexpr int kInputs = 1, kLargestGroup = 512;
-  static constexpr bool kWrites = true, kTakesInnerDim = false;
+  static constexpr bool kWrites = true;
   Dense weight, bias;
   RowStatistics<W>* statistics;
-  W length, eps;
+  Averaging<W> average;
+  W eps;
 
   WS_DEVICE W padding() const { return 0; }
 
   template <class AnyRow>
   WS_DEVICE void operator()(const AnyRow& row, RowTask task, T* out) const {
-    constexpr int N = AnyRow::N;
+    normalize(row, task, out, [&](const auto& chunk, auto& weights, auto& biases) {
+      row.loadColumns(weight, chunk, 1, weights);
+      row.loadColumns(bias, chunk, 0, biases);
+    });
+  }
+
+  template <class AnyRow, class Kept>
+  WS_DEVICE void start(const AnyRow& row, Kept& kept) const {
+    Columns<W>{weight, 1, kWeights}.keep(row, kept);
+    Columns<W>{bias, 0, kBiases}.keep(row, kept);
+  }
+
+  template <class AnyRow, class Kept>
+  WS_DEVICE void operator()(const AnyRow& row, RowTask task, T* out, Kept& kept, bool) const {
+    normalize(row, task, out, [&](const auto& chunk, auto& weights, auto& biases) {
+      Columns<W>{weight, 1, kWeights}.read(row, chunk, kept, weights);
+      Columns<W>{bias, 0, kBiases}.read(row, chunk, kept, biases);
+    });
+  }
+
+  template <class Kept>
+  WS_DEVICE void finish(Kept&) const {}
+
+  // The variance is a second pass about the mean, which costs no memory traffic and does not cancel.
+  template <class AnyRow, class ReadParameters>
+  WS_DEVICE void normalize(const AnyRow& row, RowTask task, T* out, ReadParameters readParameters) const {
     W sum = 0, squares = 0;
     row.forEach([&](const auto& chunk) {
 #pragma unroll
       for (const W x : chunk.values[0]) sum += x;
     });
-    const W mean = row.group().reduce(sum) / length;
+    const W mean = average(row.group().reduce(sum));
     row.forEach([&](const auto& chunk) {
+      constexpr int N = kLengthOf<decltype(chunk)>;
+      W distances[N];
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const W distance = row.has(chunk, i) ? chunk.values[0][i] - mean : 0;
-        squares += distance * distance;
-      }
+      for (int i = 0; i < N; ++i) distances[i] = chunk.values[0][i] - mean;
+      row.zeroOutside(chunk, distances);
+#pragma unroll
+      for (const W distance : distances) squares += distance * distance;
     });
-    const RowStatistics<W> own{mean, rsqrt(row.group().reduce(squares) / length + eps)};
+    const RowStatistics<W> own{mean, rsqrt(average(row.group().reduce(squares)) + eps)};
     if (statistics && task.leads) statistics[task.index] = own;
     row.forEach([&](const auto& chunk) {
+      constexpr int N = kLengthOf<decltype(chunk)>;
       W weights[N], results[N];
-      row.loadColumns(weight, chunk, 1, weights);
-      row.loadColumns(bias, chunk, 0, results);
+      readParameters(chunk, weights, results);
 #pragma unroll
       for (int i = 0; i < N; ++i) results[i] += own.normalize(chunk.values[0][i]) * weights[i];
       row.store(out, chunk, results);
     });
   }
-};
-
-// Each cached column also needs two sums. Whole rows have registers for four chunks, which lets one warp take a row of
-// 1024 16-bit values, with no barrier.
-template <class T, Packing Packs>
-struct BackwardShape {
-  static constexpr int kCached = Packs == Packing::Whole && sizeof(T) < 8 ? 4 : 2, kLargestGroup = 1024 / kCached;
-  using OwnRow = Row<T, 2, Packs, kCached>;
 };
 
 template <class W>
@@ -66,105 +126,94 @@ struct GradientSums {
   }
 };
 
-// The grid fills the card once, and group g takes rows g, g + groups, and so on. A thread therefore meets the same
-// columns in every row, and sums their weight and bias gradients as it goes: in registers for its cached chunks, and in
-// `partials` for any others. `partials` is [groups, 2, length], and is summed afterwards.
-template <class T, Packing Packs>
-__global__ void __launch_bounds__(BackwardShape<T, Packs>::kCached == 4 && sizeof(T) == 2 ? 384 : 512, 1)
-    layerNormBackwardRows(LayerNormBackward op, RowGroup group, int64_t groups, Wide<T>* partials) {
-  awaitEarlierKernels();
+// Input 0 is x, and input 1 the gradient of the result. Each thread sums the weight and bias gradients of its columns
+// as it goes, in what it keeps or else in `partials`. That is [blocks, 2, length], and is summed afterwards.
+template <class T>
+struct LayerNormBackwardBody {
+  using Element = T;
   using W = Wide<T>;
-  using OwnRow = typename BackwardShape<T, Packs>::OwnRow;
-  constexpr int N = OwnRow::N, kCached = OwnRow::kCachedChunks;
-  const int64_t ownGroup = group.indexInGrid();
-  W* const ownPartials = partials + ownGroup * 2 * op.length;
-  W parameterSums[kCached][2][N] = {};
+  enum { kWeightSums, kBiasSums, kWeights, kKept };
+  static constexpr int kInputs = 2, kLargestGroup = 512, kRowsPerSector = 32 / sizeof(RowStatistics<W>);
+  Dense weight;
+  const RowStatistics<W>* statistics;
+  Averaging<W> average;
+  int64_t length;
+  W* partials;
 
-#pragma unroll 1
-  for (int64_t first = 0; first < op.rows; first += groups) {
-    const int64_t index = first + ownGroup, start = index * op.length;
-    const bool exists = ownGroup < groups && index < op.rows, isLast = index + groups >= op.rows;
-    const T* const inputs[2] = {op.x.as<T>() + start, op.gradOutput.as<T>() + start};
-    const OwnRow row(group, inputs, exists ? uint32_t(op.length) : 0, 1, 0, op.gradInput.as<T>() + start);
-    const auto own = exists ? op.statistics.as<RowStatistics<W>>()[index] : RowStatistics<W>{};
+  WS_DEVICE W padding() const { return 0; }
+  WS_DEVICE W* ownPartials(int which) const { return partials + (int64_t(blockIdx.x) * 2 + which) * length; }
+  WS_DEVICE void prefetch(int64_t index) const { prefetchToL1(statistics + index); }
 
+  template <class AnyRow, class Kept>
+  WS_DEVICE void start(const AnyRow& row, Kept& kept) const {
+    Columns<W>{weight, 1, kWeights}.keep(row, kept);
+    Columns<W>{{}, 0, kWeightSums}.keep(row, kept);
+    Columns<W>{{}, 0, kBiasSums}.keep(row, kept);
+  }
+
+  template <class AnyRow, class Kept>
+  WS_DEVICE void operator()(AnyRow row, RowTask task, T* out, Kept& kept, bool isFirst) const {
+    const auto own = row.isEmpty() ? RowStatistics<W>{} : statistics[task.index];
+    // A chunk's gradients with respect to its normalized values.
+    const auto findGrads = [&](const auto& chunk, auto& grads) {
+      Columns<W>{weight, 1, kWeights}.read(row, chunk, kept, grads);
+#pragma unroll
+      for (int i = 0; i < kLengthOf<decltype(chunk)>; ++i) grads[i] *= chunk.values[1][i];
+    };
+
+    // Where instructions are short and registers are not, they take the place of input 1.
+    constexpr bool kCachesGrads = AnyRow::kAllCached && sizeof(T) == 2;
+    W cachedGrads[AnyRow::kSlots][AnyRow::kLongestChunk];
     GradientSums<W> sums{};
     row.forEach([&](const auto& chunk) {
-      W weights[N];
-      row.loadColumns(op.weight, chunk, 1, weights);
+      constexpr int N = kLengthOf<decltype(chunk)>;
+      W normalized[N], grads[N];
+      findGrads(chunk, grads);
+#pragma unroll
+      for (int i = 0; i < N; ++i) normalized[i] = own.normalize(chunk.values[0][i]);
+      row.zeroOutside(chunk, normalized);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        const W grad = chunk.values[1][i] * weights[i];
-        if (row.has(chunk, i)) sums = sums + GradientSums<W>{grad, grad * own.normalize(chunk.values[0][i])};
+        sums = sums + GradientSums<W>{grads[i], grads[i] * normalized[i]};
+        if constexpr (kCachesGrads) cachedGrads[chunk.slot][i] = grads[i];
       }
-      // The sums leave room for few threads, too few to hide the latency of device memory.
-      if (!isLast && chunk.slot < kCached) {
+      if (!kept.holds(chunk) && !partials) return;
 #pragma unroll
-        for (const T* input : inputs) prefetchToL2(input + groups * op.length + chunk.at);
+      for (const int which : {kWeightSums, kBiasSums}) {
+        W totals[N];
+        Columns<W>{{isFirst ? nullptr : ownPartials(which), dtypeOf<W>()}, 0, which}.read(row, chunk, kept, totals);
+#pragma unroll
+        for (int i = 0; i < N; ++i) totals[i] += chunk.values[1][i] * (which == kWeightSums ? normalized[i] : 1);
+        if (kept.holds(chunk))
+          kept.store(chunk, which, totals);
+        else if constexpr (!AnyRow::kAllCached)
+          row.template store<false>(ownPartials(which), chunk, totals);
       }
     });
-    sums = group.reduce(sums);
-    const W meanGrad = sums.grads / W(op.length), meanProduct = sums.products / W(op.length);
+    sums = row.group().reduce(sums);
+    row.forgetValues();
+    const W meanGrad = average(sums.grads), meanProduct = average(sums.products);
 
     row.forEach([&](const auto& chunk) {
-      W results[N], terms[2][N];
-      row.loadColumns(op.weight, chunk, 1, results);
+      constexpr int N = kLengthOf<decltype(chunk)>;
+      W results[N];
+      if constexpr (!kCachesGrads) findGrads(chunk, results);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        const W normalized = own.normalize(chunk.values[0][i]), grad = chunk.values[1][i];
-        results[i] = own.gradient(grad * results[i], normalized, meanGrad, meanProduct);
-        terms[0][i] = grad * normalized;
-        terms[1][i] = grad;
+        if constexpr (kCachesGrads) results[i] = cachedGrads[chunk.slot][i];
+        results[i] = own.gradient(results[i], own.normalize(chunk.values[0][i]), meanGrad, meanProduct);
       }
-      row.store(op.gradInput.as<T>() + start, chunk, results);
-      if (!partials) return;
-#pragma unroll
-      for (int which = 0; which < 2; ++which) {
-        W* const stored = ownPartials + which * op.length;
-        const auto keep = [&](const W(&sum)[N]) {
-          if (Packs == Packing::Whole)
-            row.store(stored, chunk, sum);
-          else
-            row.storeEach(stored, chunk, sum);
-        };
-        if (chunk.slot < kCached) {
-          auto& sum = parameterSums[chunk.slot % kCached][which];
-#pragma unroll
-          for (int i = 0; i < N; ++i) sum[i] += terms[which][i];
-          if (isLast) keep(sum);
-        } else {
-          W sum[N];
-          row.loadColumns(Dense{first > 0 ? stored : nullptr, dtypeOf<W>()}, chunk, 0, sum);
-#pragma unroll
-          for (int i = 0; i < N; ++i) sum[i] += terms[which][i];
-          keep(sum);
-        }
-      }
+      row.store(out, chunk, results);
     });
   }
-}
 
-template <class T, Packing Packs>
-void launchBackward(Stream& stream, const LayerNormBackward& op) {
-  using W = Wide<T>;
-  using Shape = BackwardShape<T, Packs>;
-  constexpr int V = kPackLength<T>;
-  const auto kernel = layerNormBackwardRows<T, Packs>;
-  const RowGroup group =
-      groupToCache<typename Shape::OwnRow>(op.length + (Packs == Packing::Whole ? 0 : V - 1), 2, Shape::kLargestGroup);
-  const int threads = group.gridFor(1).threads;
-  int blocksEach = 1;
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocksEach, kernel, threads, 0));
-  const int64_t resident = int64_t(stream.properties().multiprocessors) * blocksEach * (threads / group.size);
-  // Every group gets a row, and about as many as the others. Rows a multiple of V apart are cut into packs alike.
-  const int64_t rounds = divideUp(op.rows, std::max<int64_t>(resident / V, 1) * V);
-  const int64_t groups = std::min(op.rows, roundUp(divideUp(op.rows, rounds), V)), columns = 2 * op.length;
-  W* partials = op.gradParameters ? stream.scratch<W>(groups * columns) : nullptr;
-  launch(stream, kernel, group.gridFor(groups), op, group, groups, partials);
-  if (partials)
-    reduceWithoutScratch(
-        stream, {Reducer::Sum, 1, groups, columns, 0, columns, {partials, dtypeOf<W>()}, op.gradParameters, false});
-}
+  template <class Kept>
+  WS_DEVICE void finish(Kept& kept) const {
+    if (!partials) return;
+#pragma unroll
+    for (const int which : {kWeightSums, kBiasSums}) kept.addUp(which, ownPartials(which));
+  }
+};
 
 }  // namespace
 }  // namespace warpstep::cuda
@@ -176,21 +225,35 @@ void LayerNorm::runOnCuda(cuda::Stream& stream) const {
   dispatch(Floats{}, x.dtype, [&](auto tag) {
     using T = WS_TYPE(tag);
     using W = Wide<T>;
-    forEachRow(stream, LayerNormBody<T>{weight, bias, statistics.as<RowStatistics<W>>(), W(length), W(eps)},
-               {{x.as<T>()}, out.as<T>(), rows, length, 1, length}, isAligned(weight.data) && isAligned(bias.data));
+    using Body = LayerNormBody<T>;
+    const Body body{weight, bias, statistics.as<RowStatistics<W>>(), Averaging<W>(length), W(eps)};
+    const RowsOf<Body> all{{x.as<T>()}, {length}, out.as<T>(), rows, length, 1};
+    const auto bodyFor = [&](int64_t) { return body; };
+    if (tryTilesInTurns<Body>(stream, all, bodyFor)) return;
+    // In other rows the weight and bias would have to be shifted differently for each.
+    if (all.areWhole() && isAligned(weight.data) && isAligned(bias.data))
+      launchGroups<Packing::Whole>(stream, body, all);
+    else
+      launchInTurns<Body>(stream, all, bodyFor);
   });
 }
 
 void LayerNormBackward::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
-  const bool aligned =
-      isAligned(x.data) && isAligned(gradOutput.data) && isAligned(weight.data) && isAligned(gradInput.data);
   dispatch(Floats{}, x.dtype, [&](auto tag) {
     using T = WS_TYPE(tag);
-    if (aligned && length % kPackLength<T> == 0)
-      launchBackward<T, Packing::Whole>(stream, *this);
-    else
-      launchBackward<T, Packing::Shifted>(stream, *this);
+    using W = Wide<T>;
+    using Body = LayerNormBackwardBody<T>;
+    const RowsOf<Body> all{{x.as<T>(), gradOutput.as<T>()}, {length, length}, gradInput.as<T>(), rows, length, 1};
+    int64_t partialRows = 0;
+    W* partials = nullptr;
+    const auto bodyFor = [&](int64_t blocks) {
+      partialRows = blocks;
+      if (gradParameters) partials = stream.scratch<W>(blocks * 2 * length);
+      return Body{weight, statistics.as<RowStatistics<W>>(), Averaging<W>(length), length, partials};
+    };
+    if (!tryTilesInTurns<Body>(stream, all, bodyFor)) launchInTurns<Body>(stream, all, bodyFor);
+    if (partials) sumRowsWithoutScratch(stream, {partials, dtypeOf<W>()}, partialRows, 2 * length, gradParameters);
   });
 }
 

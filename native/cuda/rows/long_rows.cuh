@@ -1,0 +1,58 @@
+// Rows that are too long for a block's registers. A block moves its row into shared memory, all of it in flight at
+// once, and makes its passes there. A row that is longer still is cut into pieces for the blocks of a cluster, and then
+// the body combines its blocks' results.
+#pragma once
+
+#include "cuda/kernel/staging.cuh"
+#include "cuda/rows/rows.cuh"
+
+namespace warpstep::cuda {
+
+template <class Body, Packing Packs>
+__global__ void __launch_bounds__(Body::kLargestGroup, 1024 / Body::kLargestGroup)
+    visitLongRows(Body body, RowsOf<Body> rows, RowGroup group, int blocks) {
+  awaitEarlierKernels();
+  using T = typename Body::Element;
+  const int64_t index = blockIdx.x >> (__ffs(blocks) - 1), first = (blockIdx.x & (blocks - 1)) * rows.pieceLength;
+  const int length = int(min(rows.pieceLength, rows.length - first));
+  const T* inputs[Body::kInputs];
+#pragma unroll
+  for (int i = 0; i < Body::kInputs; ++i) {
+    inputs[i] = reinterpret_cast<const T*>(startStaging(dynamicShared() + i * stagedPacks(rows.pieceLength * sizeof(T)),
+                                                        rows.inputs[i] + index * rows.outerStrides[i] + first,
+                                                        length * int(sizeof(T)), threadIdx.x, blockDim.x));
+  }
+  finishStaging();
+  __syncthreads();
+  T* const out = rows.out + index * rows.length + first;
+  const PackedRow<T, Body::kInputs, Packs, 0> row(group, inputs, length, out);
+  body(row, RowTask{index, first, group.member() == 0, blocks}, out);
+}
+
+// In bytes.
+constexpr int kShortestLongRow = 16 * 1024;
+
+// Says whether the rows suited it.
+template <class Body>
+bool tryLongRows(Stream& stream, const Body& body, RowsOf<Body> rows) {
+  const int64_t rowBytes = rows.length * sizeof(*rows.out) * Body::kInputs;
+  if (rowBytes <= kShortestLongRow * Body::kInputs) return false;
+  // Two blocks to a multiprocessor keep its memory busy while either adds up. Larger clusters are slower to schedule.
+  const int room = sharedBytesForRows(stream);
+  const int blocks =
+      powerOfTwoAtLeast(divideUp(rowBytes, room / 2 - 2 * RowGroup::kSharedBytes), 1, mostClusterBlocks(stream));
+  rows.pieceLength = roundUp(divideUp(rows.length, blocks), kPacksPerLine * rows.V);
+  const int64_t bytes = (rows.pieceLength * sizeof(*rows.out) + kPackBytes) * Body::kInputs;
+  if (bytes > room) return false;
+  const auto kernel = rows.areInPhase() ? visitLongRows<Body, Packing::InPhase> : visitLongRows<Body, Packing::Shifted>;
+  allowSharedBytes(stream, kernel, int(bytes));
+  // As many threads as leave registers for all the blocks that shared memory has room for.
+  const int atOnce = int((room + 2 * RowGroup::kSharedBytes) / (bytes + 2 * RowGroup::kSharedBytes));
+  const int threads = std::clamp(1024 / Body::kLargestGroup * Body::kLargestGroup / std::max(atOnce, 1) / kWarp * kWarp,
+                                 4 * kWarp, Body::kLargestGroup);
+  launchClusters(stream, kernel, {rows.outer * blocks, threads, int(bytes)}, blocks, body, rows, RowGroup(threads),
+                 blocks);
+  return true;
+}
+
+}  // namespace warpstep::cuda
