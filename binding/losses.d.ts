@@ -11,8 +11,11 @@ export type OutputArguments = [
   upstream: OptionalSlot,
 ];
 
-/** The logits are [rows / inner, classes, inner]. `caller` is the op that a bad label's error names. */
-type ShapeArguments = [stream: StreamId, caller: number, rows: number, classes: number, inner: number];
+/**
+ * The logits are [rows / inner, classes, inner]. `caller` is the op that a bad label's error names. A gap is the
+ * elements left unused after each row.
+ */
+type ShapeArguments = [stream: StreamId, caller: number, rows: number, classes: number, inner: number, logitGap: number, gradGap: number];
 type LabelArguments = [
   labels: OptionalSlot,
   ignoreIndex: number | undefined,
@@ -20,10 +23,8 @@ type LabelArguments = [
   weight: OptionalSlot,
 ];
 type FocalSettings = [gamma: number, alpha: number | undefined];
-/** A gap is the elements left unused after each row. There are either `targets` or labels. */
+/** There are either `targets` or labels. */
 type SoftmaxArguments = [
-  logitGap: number,
-  gradGap: number,
   givenProbabilities: boolean,
   smoothing: number,
   logits: Slot,

@@ -33,15 +33,19 @@ double computeRow(const SigmoidFocal& op, int64_t row) {
   using W = Wide<T>;
   const int32_t label = op.labelOf(row);
   const W weight = op.rowWeight<W>(row, label), gradFactor = op.gradFactor<W>();
+  const int64_t start = op.startOf(row);
+  const T* logits = op.logitsOf<T>(start, row);
+  T* grads = op.gradOf<T>(start, row);
   double total = 0;
-  for (int64_t column = 0, index = op.startOf(row); column < op.classes; ++column, index += op.inner) {
-    const W x = convert<W>(op.logits.as<T>()[index]), factor = gradFactor * op.upstreamAt<W>(index);
+  for (int64_t column = 0; column < op.classes; ++column) {
+    const int64_t index = start + column * op.inner;
+    const W x = convert<W>(logits[column * op.inner]), factor = gradFactor * op.upstreamAt<W>(index);
     const auto [loss, grad] = label < 0            ? LossTerm<W>{}
                               : op.gamma.wide == 2 ? op.solveElement<true>(x, column == label, weight, factor)
                                                    : op.solveElement<false>(x, column == label, weight, factor);
     total += double(kSumScale<W>) * loss;
     if (!op.reduced) op.loss.as<W>()[index] = loss;
-    if (op.grad) op.grad.as<T>()[index] = convert<T>(grad);
+    if (grads) grads[column * op.inner] = convert<T>(grad);
   }
   return total;
 }

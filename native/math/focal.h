@@ -9,24 +9,88 @@ namespace warpstep {
 struct FocalSettings {
   // `alpha` weighs the label's class, and `negativeAlpha` sigmoid's others.
   Setting gamma, alpha, negativeAlpha;
+  // γ / ln 2. In place of 0 it is tiny, which rounds to the same results and keeps 0 × ∞ out of the limits.
+  Setting binaryGamma = fmax(gamma.wide, 0x1p-80) * M_LOG2E;
 };
+
+namespace detail {
+
+// A GPU takes two cycles to read three registers, so a product that is also wanted alone is best added as it is.
+template <class W>
+WS_INLINE W unfusedProduct(W a, W b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<W, float>) return __fmul_rn(a, b);
+#endif
+  return a * b;
+}
+
+WS_INLINE double exp2(double x) { return ::exp2(x); }
+WS_INLINE float exp2(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return exp2f(x);
+#endif
+}
+
+// What the sigmoid losses need of a logit x. Each exponential and reciprocal takes a GPU as long as eight
+// multiply-adds, so there is one of each.
+template <class W>
+struct Logistic {
+  // exp(-|x|), and σ(|x|).
+  W e, larger;
+
+  WS_INLINE explicit Logistic(W x) : e(fast::exp(-fabs(x))), larger(fast::reciprocal(1 + e)) {}
+
+  // log(1 + e). In float, log(1 + e) / e is a minimax fit in powers of both e and 1 / (1 + e), which needs fewer terms
+  // than one in e alone. Its relative error is under 4.4e-7.
+  WS_INLINE W tail() const {
+    if constexpr (std::is_same_v<W, float>) {
+      float sum = 0.0386929188f * larger - 0.149694164f;
+      sum = sum * larger + 0.43854403f;
+      sum = sum * larger + 0.00650176787f;
+      sum = sum * e - 0.500039793f;
+      return unfusedProduct(sum * e + 1.00000038f, e);
+    } else {
+      return fast::log1pUnit(e);
+    }
+  }
+};
+
+}  // namespace detail
 
 // One element before weighting. u is the logit, negated in the label's column, so that p = σ(u) is the probability of
 // being wrong and softplus(u) the cross entropy:
 //   loss = p^γ softplus(u)
 //   dloss/du = γ p^γ (1 - p) softplus(u) + p^γ p
-// log(1 + exp(-|u|)) gives both softplus(u) and log p. 1 - p cancels only where it is added to a p near 1.
+// 1 - p cancels only where it is added to a p near 1. Squared says that γ is 2. `aboveZero` is u > 0, which a kernel
+// may find for two elements at once.
 template <bool Squared, class W>
-WS_INLINE LossTerm<W> sigmoidFocalTerm(W u, W gamma) {
-  const W e = fast::exp(-fabs(u));
-  const W tail = fast::log1pUnit(e);
-  const W entropy = fmax(u, W(0)) + tail, logWrong = fmin(u, W(0)) - tail;
-  const W wrong = fast::exp(logWrong);
-  // The clamps keep 0 × ∞ out of the limits at infinite logits.
-  const W focus =
-      Squared ? wrong * wrong : fast::exp(gamma * (logWrong < -fast::kLargest<W> ? -fast::kLargest<W> : logWrong));
-  const W pull = fast::saturate(entropy - wrong * entropy);  // under 0.4
-  return {focus * entropy, focus * (wrong + (Squared ? W(2) : gamma) * pull)};
+WS_INLINE LossTerm<W> sigmoidFocalTerm(W u, bool aboveZero, const FocalSettings& settings) {
+  W entropy, wrong, focus;
+  if constexpr (Squared) {
+    const detail::Logistic<W> logistic(u);
+    entropy = logistic.tail(), wrong = logistic.larger;
+    if (aboveZero)
+      entropy += u;
+    else
+      wrong *= logistic.e;
+    focus = wrong * wrong;
+  } else {
+    // log(1 + exp(-|u|)) gives both softplus(u) and log p.
+    entropy = fast::log1pUnit(fast::exp(-fabs(u)));
+    const W power = settings.binaryGamma.as<W>();
+    W logWrong = -entropy, logFocus = detail::unfusedProduct(power, logWrong);
+    if (aboveZero)
+      entropy += u;
+    else
+      logWrong += u, logFocus += power * u;
+    wrong = fast::exp(logWrong), focus = detail::exp2(logFocus);
+  }
+  // It is under 0.4. The clamp is for u = ∞.
+  const W pull = fast::saturate(entropy - wrong * entropy);
+  return {focus * entropy, focus * (wrong + (Squared ? W(2) : settings.gamma.as<W>()) * pull)};
 }
 
 // One element against a target t in [0, 1], which is torchvision's loss. With p = σ(x), the chance of being wrong is
@@ -34,18 +98,30 @@ WS_INLINE LossTerm<W> sigmoidFocalTerm(W u, W gamma) {
 //   loss = (α t + (1 - α) (1 - t)) m^γ h
 //   dm/dx = (1 - 2t) p (1 - p)
 //   dh/dx = (1 - t) p - t (1 - p)
-template <class W>
+template <bool Squared, class W>
 WS_INLINE LossTerm<W> softSigmoidFocalTerm(W x, W t, const FocalSettings& settings) {
-  constexpr W kSmallestNormal = sizeof(W) == sizeof(float) ? W(FLT_MIN) : W(DBL_MIN);
-  const W gamma = settings.gamma.as<W>(), e = fast::exp(-fabs(x)), larger = fast::reciprocal(1 + e),
-          smaller = e * larger;
-  const W p = x > 0 ? larger : smaller, notP = x > 0 ? smaller : larger, wrong = t * notP + (1 - t) * p;
-  // The share of the target that the logit's sign is against. Where it is 0, an infinite logit must not give 0 × ∞.
-  const W against = x > 0 ? 1 - t : t, entropy = (against == 0 ? W(0) : against * fabs(x)) + fast::log1pUnit(e);
+  const detail::Logistic<W> logistic(x);
+  const W gamma = settings.gamma.as<W>(), larger = logistic.larger, smaller = logistic.e * larger;
+  // The shares of the target that the logit's sign is against, and with.
+  const W against = x > 0 ? 1 - t : t, with = x > 0 ? t : 1 - t;
+  const W wrong = against * larger + with * smaller;
+  // Where nothing is against it, an infinite logit must not give 0 × ∞.
+  const W entropy = against == 0 ? logistic.tail() : against * fabs(x) + logistic.tail();
   const W balance = settings.alpha.as<W>() * t + settings.negativeAlpha.as<W>() * (1 - t);
-  const W focus = balance * (gamma == 2 ? wrong * wrong : gamma == 0 ? W(1) : fast::pow(wrong, gamma));
-  const W pull = p * notP * fast::reciprocal(fmax(wrong, kSmallestNormal)) * fmin(entropy, fast::kLargest<W>);
-  return {focus * entropy, focus * ((1 - t) * p - t * notP + gamma * (1 - 2 * t) * pull)};
+  // dh/d|x| and dm/d|x|.
+  const W entropySlope = against * larger - with * smaller, wrongSlope = (against - with) * larger * smaller;
+  const W finiteEntropy = fmin(entropy, fast::kLargest<W>);
+  W focus, slope;
+  if constexpr (Squared) {
+    focus = balance * wrong * wrong;
+    slope = balance * wrong * (wrong * entropySlope + 2 * (wrongSlope * finiteEntropy));
+  } else {
+    constexpr W kSmallestNormal = sizeof(W) == sizeof(float) ? W(FLT_MIN) : W(DBL_MIN);
+    focus = balance * (gamma == 2 ? wrong * wrong : gamma == 0 ? W(1) : fast::pow(wrong, gamma));
+    slope =
+        focus * (entropySlope + gamma * (wrongSlope * fast::reciprocal(fmax(wrong, kSmallestNormal)) * finiteEntropy));
+  }
+  return {focus * entropy, x > 0 ? slope : -slope};
 }
 
 // What a row's elements need: the gradient is `other` × exp(x - max) off the label, and `label` on it.

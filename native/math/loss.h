@@ -69,12 +69,12 @@ struct LossOutputs {
   WS_INLINE W gradFactor() const {
     return gradScale.get<W>() / divisor<W>();
   }
+  WS_INLINE int64_t sampleOf(int64_t item) const { return int64_t((double(item) + 0.5) * samplesPerItem); }
   // The reciprocal of the normalizer of the item's sample.
   template <class W>
   WS_INLINE W sampleFactor(int64_t item) const {
     if (!sampleNormalizers) return 1;
-    const auto sample = int64_t((double(item) + 0.5) * samplesPerItem);
-    const W value = Numbers::load<W>(sampleNormalizers.data, sampleNormalizers.dtype, sample);
+    const W value = Numbers::load<W>(sampleNormalizers.data, sampleNormalizers.dtype, sampleOf(item));
     return value == 0 ? W(1) : 1 / value;
   }
   template <class W>

@@ -1,9 +1,11 @@
 import fc from 'fast-check';
 import * as ws from 'warpstep';
 import { assertClose, assertRejects } from '../helpers/assertions.mjs';
+import { checkClassLoss } from '../helpers/class-loss-cases.mjs';
 import { deviceTest } from '../helpers/devices.mjs';
 import { checkFocal, FOCAL_SETTINGS, focalVariation, PLACEMENTS, randomFocal } from '../helpers/focal-cases.mjs';
 import { boundarySize, checkProperty } from '../helpers/properties.mjs';
+import { makeTensor } from '../helpers/tensors.mjs';
 import { FLOAT_DTYPES, INTEGER_DTYPES } from '../reference/cast.mjs';
 
 const check = (t, device, sample) => checkFocal(t, 'sigmoid', device, sample);
@@ -38,12 +40,36 @@ for (const dtype of FLOAT_DTYPES) {
     }
   });
 
+  deviceTest(`${dtype}: tiles of whole samples, of parts of planes and of padded rows`, async (t, device) => {
+    const ways = [
+      { inPlace: true },
+      { options: { gamma: 0.5, ignoreIndex: 1 } },
+      { weighted: true, perSample: true, options: { gamma: 1.5 } },
+      { perSample: true },
+      { perLoss: true, offset: 1, options: { reduction: 'none' } },
+    ];
+    for (const shape of [
+      { outer: 70, classes: 4, inner: 9 },
+      { classes: 53, inner: 448 },
+      { classes: 1, inner: 256 },
+      { classes: 3, inner: 1001 },
+      { classes: 700, inner: 6 },
+      { classes: 24, inner: 170, layout: 'rows' },
+      { classes: 515, inner: 4, layout: 'rows', padding: 2 },
+      { classes: 4500, inner: 2, layout: 'rows', padding: 5 },
+    ]) {
+      for (const way of ways) await checkClassLoss(t, 'sigmoid', device, { ...shape, ...way, dtype });
+    }
+  });
+
   deviceTest(`${dtype}: easy and hopeless examples keep their relative accuracy`, async (t, device) => {
     const logits = [-24, -17, -12, -8, -3, -1e-3, -0, 0, 1e-3, 3, 8, 12, 17, 24];
     for (const gamma of [0, 0.5, 2]) {
       for (const label of [0, 1]) {
-        const options = { gamma, reduction: 'none', gradOutput: 1024 };
-        await check(t, device, { logits, labels: logits.map(() => label), classes: 1, dtype, options });
+        const options = { gamma, gradOutput: 1024 };
+        const sample = { logits, labels: logits.map(() => label), classes: 1, dtype };
+        for (const reduction of ['none', 'sum'])
+          await check(t, device, { ...sample, options: { ...options, reduction } });
       }
     }
   });
@@ -53,13 +79,41 @@ for (const dtype of FLOAT_DTYPES) {
       const row = (x) => [x, x, ...Array(classes - 2).fill(0.5)];
       const logits = [Infinity, -Infinity, NaN, 1].flatMap(row);
       for (const gamma of [0, 0.5, 2]) {
-        const options = { gamma, reduction: 'none' };
-        await check(t, device, { logits, labels: [0, 1, 0, 2], classes, dtype, options });
+        for (const reduction of ['none', 'mean'])
+          await check(t, device, { logits, labels: [0, 1, 0, 2], classes, dtype, options: { gamma, reduction } });
       }
-      await check(t, device, { logits, labels: [0, 1, 0, 2], classes, dtype });
     }
   });
 }
+
+deviceTest('many ignored rows, with labels of every integer dtype', async (t, device) => {
+  for (const labelDType of INTEGER_DTYPES.filter((dtype) => dtype !== 'uint8')) {
+    for (const classes of [1, 40]) {
+      const sample = randomFocal('sigmoid', { rows: classes > 1 ? 150 : 1500, classes, labelDType, dtype: 'float16' });
+      await check(t, device, { ...sample, labels: sample.labels.map((label, row) => (row % 5 < 3 ? -2 : label)) });
+    }
+  }
+});
+
+deviceTest('soft targets of each dtype, with the default options', async (t, device) => {
+  for (const dtype of FLOAT_DTYPES) {
+    for (const soft of [dtype, 'float32'])
+      await checkClassLoss(t, 'sigmoid', device, { classes: 7, inner: 91, layout: 'rows', dtype, soft });
+  }
+});
+
+deviceTest('on large planes, a huge mean stays finite and a label that is too large is reported', async (t, device) => {
+  for (const pixels of [256, 509]) {
+    const logits = ws.full([2, 5, pixels], 2 ** 127, { dtype: 'bfloat16', device });
+    const labels = ws.full([2, pixels], 1, { dtype: 'uint8', device });
+    labels.slice(0, 1).fill(255);
+    const options = { dim: 1, alpha: null, ignoreIndex: 255, normalizer: 4 * pixels };
+    assertClose(t, await ws.sigmoidFocalLoss(logits, labels, options).read(), [2 ** 127]);
+    labels.slice(1, 250, 251).slice(0, 1).fill(6);
+    const message = new RegExp(`got 6 in row ${pixels + 250}$`);
+    await assertRejects(t, ws.sigmoidFocalLoss(logits, labels, options).read(), 'ERR_INVALID_LABEL', message);
+  }
+});
 
 deviceTest('random shapes, dtypes, offsets and options match the reference', (t, device) =>
   checkProperty(
@@ -128,7 +182,7 @@ deviceTest('countPositives counts the labels in [0, classes) of every integer dt
   for (const dtype of INTEGER_DTYPES) {
     for (const size of [0, 1, 255, 257, 100_003]) {
       const labels = Int32Array.from({ length: size }, (_, i) => (i % 9) - (dtype === 'uint8' ? 0 : 2));
-      const count = ws.countPositives(ws.tensor(labels, { dtype, device }), 5);
+      const count = ws.countPositives(makeTensor(labels, { dtype, device, offset: size % 4 }), 5);
       t.deepEqual([count.shape, count.dtype], [[], 'float32']);
       t.is(await count.item(), labels.filter((label) => label >= 0 && label < 5).length, `${size} of ${dtype}`);
     }

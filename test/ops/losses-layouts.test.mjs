@@ -102,7 +102,7 @@ for (const [kind, { loss: lossOf, withGrad, reference }] of Object.entries(CLASS
     for (const logits of [
       ws.zeros(shape, { device }),
       channelsLast(600),
-      ...(kind === 'sigmoid' ? [] : [channelsLast(640)]),
+      channelsLast(640),
     ]) {
       for (const out of [undefined, logits])
         t.false(nativeCallsOf(() => withGrad(logits, labels, { dim: 1, out })).includes('copy'));
@@ -285,10 +285,12 @@ deviceTest('soft targets take ties for the top, and an infinite or NaN logit spo
 });
 
 deviceTest('a gradient in place of padded rows leaves the padding alone', async (t, device) => {
-  const padded = ws.full([3, 640], GAP_VALUE, { device });
-  const logits = padded.slice(1, 0, 601);
-  ws.crossEntropyWithGrad(logits, ws.zeros([3], { dtype: 'int32', device }), { out: logits });
-  assertSame(t, await padded.slice(1, 601).read(), Array(3 * 39).fill(GAP_VALUE));
+  for (const { withGrad } of Object.values(CLASS_LOSSES)) {
+    const padded = ws.full([3, 640], GAP_VALUE, { device });
+    const logits = padded.slice(1, 0, 601);
+    withGrad(logits, ws.zeros([3], { dtype: 'int32', device }), { out: logits });
+    assertSame(t, await padded.slice(1, 601).read(), Array(3 * 39).fill(GAP_VALUE));
+  }
 });
 
 deviceTest('zero logits against the soft label [0.75, 0.25] have the gradient [-0.25, 0.25]', async (t, device) => {

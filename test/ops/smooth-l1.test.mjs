@@ -60,6 +60,7 @@ for (const dtype of FLOAT_DTYPES) {
       await check(t, device, { shape: [2, 150, 4], dtype, weightShape: [2, 150, 1], weightDType: other, beta });
     }
     await check(t, device, { shape: [2, 150, 4], dtype, weightShape: [2, 150, 1], weightDType: 'bool', beta: 0 });
+    for (const weightShape of [[7], [150, 1]]) await check(t, device, { shape: [150, 7], dtype, weightShape });
   });
 }
 
@@ -90,7 +91,7 @@ deviceTest("RetinaNet's call is one pass, with one normalizer or one for each im
 });
 
 deviceTest('each sample has its own normalizer, whatever its length', async (t, device) => {
-  for (const length of [6, 8]) {
+  for (const length of [6, 8, 300]) {
     const [x, target] = [1, 0].map((value) => ws.full([3, length], value, { device }));
     const loss = ws.smoothL1Loss(x, target, { beta: 0, normalizer: ws.tensor([1, 2, 8], { device }) });
     t.is(await loss.item(), length * (1 + 1 / 2 + 1 / 8));

@@ -21,6 +21,7 @@ import {
   countLabels,
   expectIgnoreIndex,
 } from './classification.js';
+import { gapBetweenRows, keepsGaps } from './gaps.js';
 import {
   GRAD_OPTIONS,
   type GradOptions,
@@ -68,17 +69,22 @@ const expectAlpha = (op: string, alpha: unknown, range: Range) =>
 
 function labelledSigmoidPass(problem: Classification, gamma: number, alpha: number | undefined): Pass {
   const layout = problem.outputLayout(true);
+  const gap = gapBetweenRows(problem);
+  const normalizer = problem.normalizer ?? problem.rows;
   return (call, reduced, request) => {
-    const x = call.input(problem.logits, problem.strides);
+    const x = call.input(problem.logits, gap > 0 ? problem.logits.strides : problem.strides);
     const labels = call.input(problem.labels, problem.rowStrides);
     const weight = call.input(problem.weight);
-    const results = prepareOutputs(call, layout, x, problem.normalizer ?? problem.rows, reduced, request);
+    const inPlace = gap > 0 && keepsGaps(x, request, [labels, weight, normalizer]);
+    const results = prepareOutputs(call, layout, x, normalizer, reduced, inPlace ? { ...request, gradInPlace: true } : request);
     native.sigmoidFocalLoss(
       call.stream,
       problem.caller,
       problem.rows,
       problem.classes,
       problem.inner,
+      gap,
+      inPlace ? gap : 0,
       slot(x),
       slot(labels),
       problem.ignoreIndex,

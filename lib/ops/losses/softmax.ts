@@ -1,9 +1,8 @@
 // The softmax focal kernels, which cross entropy uses too.
 import { native } from '../../runtime/addon.js';
-import { coincide, overlaps } from '../../tensor/overlap.js';
-import { contiguousStrides } from '../../tensor/shape.js';
-import { isLaidOut, isPlain, optionalSlot, slot, type View } from '../../tensor/view.js';
+import { optionalSlot, slot } from '../../tensor/view.js';
 import { type Classification, countLabels } from './classification.js';
+import { gapBetweenRows, keepsGaps } from './gaps.js';
 import type { Loss, Pass } from './loss.js';
 import { prepareOutputs } from './outputs.js';
 import { stageTargets } from './pair.js';
@@ -15,19 +14,6 @@ export interface SoftmaxSettings {
   smoothing: number;
   /** Whether the mean is over the weights of the labels that count, in place of all rows. */
   meanOverCounted: boolean;
-}
-
-/** Below this, copying rows together for the short-row kernel beats giving each a block. */
-const FEWEST_CLASSES_WITH_GAPS = 513;
-
-/** The elements between long rows that are evenly spaced, as in a slice of a padded vocabulary. Otherwise 0. */
-function gapBetweenRows({ logits, dim, classes, inner, strides: working }: Classification): number {
-  if (classes < FEWEST_CLASSES_WITH_GAPS || inner > 1 || isPlain(logits)) return 0;
-  const strides = working ?? contiguousStrides(logits.shape);
-  const nextRow = strides.findIndex((stride, along) => stride === classes && logits.shape[along] > 1);
-  const pitch = nextRow < 0 ? 0 : logits.strides[nextRow];
-  const padded = strides.map((stride, along) => (along === dim ? 1 : (stride / classes) * pitch));
-  return pitch > classes && isLaidOut(logits, padded) ? pitch - classes : 0;
 }
 
 export function softmaxLoss(problem: Classification, settings: SoftmaxSettings): Loss {
@@ -44,18 +30,14 @@ export function softmaxLoss(problem: Classification, settings: SoftmaxSettings):
       (settings.meanOverCounted && !soft
         ? countLabels(call, y, { classes, ignoreIndex, weight }, layout.lossDType)
         : rows);
-    // A gradient that takes the logits' place keeps their gaps, if nothing else that is read lies there.
-    const out = request?.out;
-    const isApart = (read: View | number | undefined) => typeof read !== 'object' || !overlaps(read, x);
-    const keepsGaps =
-      gap > 0 && out && coincide(out, x) && [y, weight, normalizer, request.scale, request.upstream].every(isApart);
+    const inPlace = gap > 0 && keepsGaps(x, request, [y, weight, normalizer]);
     const results = prepareOutputs(
       call,
       layout,
       x,
       normalizer,
       reduced,
-      keepsGaps ? { ...request, gradInPlace: true } : request,
+      inPlace ? { ...request, gradInPlace: true } : request,
     );
     native.softmaxFocalLoss(
       call.stream,
@@ -64,7 +46,7 @@ export function softmaxLoss(problem: Classification, settings: SoftmaxSettings):
       classes,
       problem.inner,
       gap,
-      keepsGaps ? gap : 0,
+      inPlace ? gap : 0,
       settings.givenProbabilities,
       settings.smoothing,
       slot(x),

@@ -54,6 +54,9 @@ void readShape(Call& call, FocalProblem& op) {
   op.classes = call.count(kMaxClasses);
   op.inner = call.count();
   require(op.classes > 0 && op.inner > 0 && op.rows % op.inner == 0, "expected whole planes of at least one class");
+  op.logitGap = call.count();
+  op.gradGap = call.count();
+  require(op.inner == 1 || op.logitGap + op.gradGap == 0, "expected planes without gaps");
 }
 
 // Of the logits or their gradient, with `gap` elements between rows.
@@ -93,19 +96,15 @@ WS_EXPORT_ENUM(LabelledLoss);
 WS_EXPORT(sigmoidFocalLoss) {
   SigmoidFocal op{};
   readShape(call, op);
-  const int64_t size = spanOf(op);
-  op.logits = call.dense(size, Floats::kMask);
+  op.logits = call.dense(spanOf(op, op.logitGap), Floats::kMask);
   op.labels = {call.dense(op.rows, Integers::kMask), op.classes + 1, readIgnoreIndex(call)};
-  readRest(call, op, size, size);
+  readRest(call, op, spanOf(op), spanOf(op, op.gradGap));
   call.submit(op);
 }
 
 WS_EXPORT(softmaxFocalLoss) {
   SoftmaxFocal op{};
   readShape(call, op);
-  op.logitGap = call.count();
-  op.gradGap = call.count();
-  require(op.inner == 1 || op.logitGap + op.gradGap == 0, "expected planes without gaps");
   op.givenProbabilities = call.flag();
   const double smoothing = call.number();
   op.targetShare = 1 - smoothing;

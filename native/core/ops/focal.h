@@ -30,6 +30,8 @@ struct ClassWeights {
 // is a plane, as in [N, C, H, W].
 struct FocalProblem : LossOutputs, FocalSettings {
   int64_t rows, classes, inner;
+  // Elements left unused after each row, as by a padded vocabulary. Only with `inner` 1.
+  int64_t logitGap, gradGap;
   Dense logits;
   Labels labels;
   ClassWeights weights;
@@ -39,6 +41,16 @@ struct FocalProblem : LossOutputs, FocalSettings {
   // Where a row's first class is, in an array without gaps.
   WS_INLINE int64_t startOf(int64_t row) const {
     return inner == 1 ? row * classes : row + row / inner * inner * (classes - 1);
+  }
+
+  template <class T>
+  WS_INLINE const T* logitsOf(int64_t start, int64_t row) const {
+    return logits.as<T>() + (start + row * logitGap);
+  }
+  // Null if there is no gradient.
+  template <class T>
+  WS_INLINE T* gradOf(int64_t start, int64_t row) const {
+    return grad ? grad.as<T>() + (start + row * gradGap) : nullptr;
   }
 
   // -1 for a row to ignore: one whose label is negative, `ignoreIndex`, or too large, which is also reported.
@@ -64,7 +76,8 @@ struct SigmoidFocal : FocalProblem {
   // The loss and gradient of one element, given the weight of its row. `positive` is for the label's column.
   template <bool Squared, class W>
   WS_INLINE LossTerm<W> solveElement(W x, bool positive, W weight, W gradFactor) const {
-    const auto term = sigmoidFocalTerm<Squared>(positive ? -x : x, gamma.as<W>());
+    const W u = positive ? -x : x;
+    const auto term = sigmoidFocalTerm<Squared>(u, u > 0, *this);
     const W balance = weight * (positive ? alpha : negativeAlpha).as<W>();
     return {balance * term.loss, (positive ? -balance : balance) * gradFactor * term.slope};
   }
@@ -74,8 +87,6 @@ struct SigmoidFocal : FocalProblem {
 };
 
 struct SoftmaxFocal : FocalProblem {
-  // Elements left unused after each row, as by a padded vocabulary. Only with `inner` 1.
-  int64_t logitGap, gradGap;
   bool givenProbabilities;
   // In place of labels: each row's distribution over the classes, laid out like logits without gaps.
   Dense targets;
@@ -85,16 +96,6 @@ struct SoftmaxFocal : FocalProblem {
   // Whether each row's whole target is on one class.
   bool hasHardLabels() const { return !targets && targetShare.wide == 1; }
   bool isCrossEntropy() const { return gamma.wide == 0 && !givenProbabilities; }
-
-  template <class T>
-  WS_INLINE const T* logitsOf(int64_t start, int64_t row) const {
-    return logits.as<T>() + (start + row * logitGap);
-  }
-  // Null if there is no gradient.
-  template <class T>
-  WS_INLINE T* gradOf(int64_t start, int64_t row) const {
-    return grad ? grad.as<T>() + (start + row * gradGap) : nullptr;
-  }
 
   // The label is valid. With probabilities, `max` and `others` are not used.
   template <class W>

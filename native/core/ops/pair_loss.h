@@ -6,11 +6,13 @@
 
 namespace warpstep {
 
+// A Formula has `isUsual`, which says whether its settings allow the cheaper term<true>, and `term`.
 struct SmoothL1 {
   Setting beta, inverseBeta;
 
-  template <class W>
-  WS_INLINE LossTerm<W> operator()(W x, W target) const {
+  bool isUsual() const { return true; }
+  template <bool Usual, class W>
+  WS_INLINE LossTerm<W> term(W x, W target) const {
     const W gap = x - target, limit = beta.as<W>();
     const W slope = gap * fmin(inverseBeta.as<W>(), fast::kLargest<W>);
     // A gap of 0 or NaN is its own sign.
@@ -23,9 +25,10 @@ struct SmoothL1 {
 struct SoftSigmoidFocal {
   FocalSettings settings;
 
-  template <class W>
-  WS_INLINE LossTerm<W> operator()(W x, W target) const {
-    return softSigmoidFocalTerm(x, target, settings);
+  bool isUsual() const { return settings.gamma.wide == 2; }
+  template <bool Usual, class W>
+  WS_INLINE LossTerm<W> term(W x, W target) const {
+    return softSigmoidFocalTerm<Usual>(x, target, settings);
   }
 };
 
@@ -41,9 +44,9 @@ struct PairLoss : LossOutputs {
   Formula formula;
 
   // The weight includes the sample's factor. Where it is 0, nothing that `x` or `target` holds shows.
-  template <class W>
+  template <bool Usual = false, class W>
   WS_INLINE LossTerm<W> solveElement(W value, W wanted, W elementWeight, W gradFactor) const {
-    const LossTerm<W> term = formula(value, wanted);
+    const LossTerm<W> term = formula.template term<Usual>(value, wanted);
     const W loss = elementWeight * term.loss, grad = elementWeight * gradFactor * term.slope;
     return {elementWeight == 0 ? W(0) : loss, elementWeight == 0 ? W(0) : grad};
   }

@@ -72,13 +72,32 @@ function pairs(dtype: ws.DType): void {
     for (const target of [x, make([301, 7], 'float32')]) {
       ws.smoothL1Loss(x, target, { weight: make([301, 1], 'bool') });
       ws.sigmoidFocalLossWithGrad(x, target);
+      ws.smoothL1Loss(x, target);
     }
+    const boxes = make([2, 151, 4], dtype, offset);
+    ws.smoothL1Loss(boxes, boxes, { weight: make([2, 151, 1], dtype), normalizer: make([2], 'float32') });
+    ws.sigmoidFocalLossWithGrad(boxes, boxes, { normalizer: make([2], 'float32') });
+    for (const labels of ['int8', 'uint8', 'int16', 'int32', 'int64'] as const) ws.countPositives(make([1031], labels, offset), 3);
     for (const gamma of [2, 1])
       ws.sigmoidFocalLossWithGrad(make([31, 21], dtype, offset), make([31], 'int8'), { gamma, reduction: 'none' });
   }
 }
 
+function sigmoidTiles(dtype: ws.DType): void {
+  for (const pixels of [448, 1001]) {
+    const [logits, labels] = [make([2, 5, pixels], dtype), make([2, pixels], 'int16').fill(1)];
+    labels.slice(1, 5, 50).fill(-1);
+    for (const gamma of [2, 1]) {
+      ws.sigmoidFocalLoss(logits, labels, { dim: 1, gamma });
+      ws.sigmoidFocalLossWithGrad(logits, labels, { dim: 1, gamma, weight: make([5], dtype) });
+    }
+    ws.sigmoidFocalLossWithGrad(logits, labels, { dim: 1, reduction: 'none', gradOutput: logits });
+    ws.sigmoidFocalLoss(logits.fill(Infinity), labels, { dim: 1 });
+  }
+}
+
 for (const dtype of FLOATS) {
+  sigmoidTiles(dtype);
   focal(dtype);
   planesAndTargets(dtype);
   softmaxTiles(dtype);
