@@ -74,7 +74,7 @@ deviceTest('softmax and logSoftmax, with rows for every size of group', async (t
 });
 
 deviceTest('softmax of a very long row survives a masked part, and a part far above the rest', async (t, device) => {
-  const length = 300_001;
+  const length = 250_001;
   const x = ws.full([2, length], -Infinity, { device });
   x.slice(1, 100_000).fill(0);
   x.slice(1, length - 2).fill(200);

@@ -8,6 +8,7 @@
 //   store(row, chunk, values)
 //   loadColumns(array, chunk, absent, values)   the chunk's elements of an optional array of one row
 //   zeroOutside(chunk, values)                  clears the values that stand for no element of the row
+//   forgetValues()                              between passes, frees the registers of input 0's widened values
 #pragma once
 
 #include "cuda/kernel/pack.cuh"

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(Body::kLargestGroup, 1024 / Body::kLargestGrou
   const PackedRow<typename Body::Element, Body::kInputs, Packs, Body::kWrites ? kPacksAtOnce<Body> : 0> row(
       group, inputs, exists ? uint32_t(length) : 0, out);
   if (Body::kWrites) row.prefetchRest();
-  body(row, RowTask{index, firstColumn, exists && group.member() == 0}, out);
+  body(row, RowTask{index, firstColumn, exists}, out);
 }
 
 // Enough threads to load a task's packs together, if a group can have so many, and to take its strays.

@@ -44,7 +44,6 @@ class ElementRow {
   }
 
   WS_DEVICE RowGroup group() const { return group_; }
-  WS_DEVICE bool isEmpty() const { return length_ == 0; }
   // How far apart a chunk's elements are in the row.
   WS_DEVICE uint32_t spacing() const { return group_.size; }
 

@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(Body::kLargestGroup, 1)
     }
     row.prefetchRest();
     if (first == 0) body.start(row, kept);
-    body(row, RowTask{index, 0, exists && group.member() == 0}, rows.out + start, kept, first == 0);
+    body(row, RowTask{index, 0, exists}, rows.out + start, kept, first == 0);
   }
   body.finish(kept);
 }
@@ -63,8 +63,11 @@ __global__ void __launch_bounds__(kTurnTileThreads, Body::kInputs == 1 ? 5 : 4)
     visitTilesInTurns(Body body, RowsOf<Body> rows, RowGroup group, int tileRows) {
   awaitEarlierKernels();
   using OwnRow = StagedRowOf<Body, kChunksInTurn<Body>>;
+  // After a shuffle, the compiler keeps the address. It would otherwise work it out again for many accesses.
+  const uint32_t base = __shfl_sync(kAllLanes, uint32_t(__cvta_generic_to_shared(dynamicShared())), 0);
   const auto tileAt = [&](int64_t firstRow, int buffer) {
-    T* const memory = reinterpret_cast<T*>(dynamicShared()) + buffer * Body::kInputs * tileRows * int(rows.length);
+    T* const memory =
+        static_cast<T*>(__cvta_shared_to_generic(base)) + buffer * Body::kInputs * tileRows * int(rows.length);
     return RowTile<Body>::ofRun(memory, rows, firstRow, tileRows);
   };
   const auto startLoading = [&](int64_t firstRow, int buffer) {
@@ -83,6 +86,10 @@ __global__ void __launch_bounds__(kTurnTileThreads, Body::kInputs == 1 ? 5 : 4)
     __syncthreads();
     startLoading(firstRow + stride, buffer ^ 1);
     const auto tile = tileAt(firstRow, buffer);
+    if (tile.count < tileRows) {
+      tile.clearRest(kTurnTileThreads);
+      __syncthreads();
+    }
     const bool isFirst = false;
     tile.template visit<OwnRow>(body, group, kTurnTileThreads, kept, isFirst);
     __syncthreads();

@@ -105,7 +105,7 @@ struct LayerNormBody {
       for (const W distance : distances) squares += distance * distance;
     });
     const RowStatistics<W> own{mean, rsqrt(average(row.group().reduce(squares)) + eps)};
-    if (statistics && task.leads) statistics[task.index] = own;
+    if (statistics && task.exists && row.group().member() == 0) statistics[task.index] = own;
     row.forEach([&](const auto& chunk) {
       constexpr int N = kLengthOf<decltype(chunk)>;
       W weights[N], results[N];
@@ -153,7 +153,7 @@ struct LayerNormBackwardBody {
 
   template <class AnyRow, class Kept>
   WS_DEVICE void operator()(AnyRow row, RowTask task, T* out, Kept& kept, bool isFirst) const {
-    const auto own = row.isEmpty() ? RowStatistics<W>{} : statistics[task.index];
+    const auto own = task.exists ? statistics[task.index] : RowStatistics<W>{};
     // A chunk's gradients with respect to its normalized values.
     const auto findGrads = [&](const auto& chunk, auto& grads) {
       Columns<W>{weight, 1, kWeights}.read(row, chunk, kept, grads);

@@ -26,7 +26,17 @@ __global__ void __launch_bounds__(Body::kLargestGroup, 1024 / Body::kLargestGrou
   __syncthreads();
   T* const out = rows.out + index * rows.length + first;
   const PackedRow<T, Body::kInputs, Packs, 0> row(group, inputs, length, out);
-  body(row, RowTask{index, first, group.member() == 0, blocks}, out);
+  body(row, RowTask{index, first, true, blocks}, out);
+}
+
+// Some cards take clusters beyond the portable size, if a kernel asks for them.
+template <class Kernel>
+int largestCluster(Kernel kernel, Grid grid) {
+  int blocks = 0;
+  const cudaLaunchConfig_t config{dim3(unsigned(grid.blocks)), dim3(grid.threads), size_t(grid.sharedBytes)};
+  const bool isKnown = succeeded(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1)) &&
+                       succeeded(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &config));
+  return isKnown ? blocks : 0;
 }
 
 // In bytes.
@@ -39,20 +49,22 @@ bool tryLongRows(Stream& stream, const Body& body, RowsOf<Body> rows) {
   if (rowBytes <= kShortestLongRow * Body::kInputs) return false;
   // Two blocks to a multiprocessor keep its memory busy while either adds up. Larger clusters are slower to schedule.
   const int room = sharedBytesForRows(stream);
-  const int blocks =
-      powerOfTwoAtLeast(divideUp(rowBytes, room / 2 - 2 * RowGroup::kSharedBytes), 1, mostClusterBlocks(stream));
-  rows.pieceLength = roundUp(divideUp(rows.length, blocks), kPacksPerLine * rows.V);
-  const int64_t bytes = (rows.pieceLength * sizeof(*rows.out) + kPackBytes) * Body::kInputs;
-  if (bytes > room) return false;
+  const int64_t wanted = divideUp(rowBytes, room / 2 - 2 * RowGroup::kSharedBytes);
   const auto kernel = rows.areInPhase() ? visitLongRows<Body, Packing::InPhase> : visitLongRows<Body, Packing::Shifted>;
-  allowSharedBytes(stream, kernel, int(bytes));
-  // As many threads as leave registers for all the blocks that shared memory has room for.
-  const int atOnce = int((room + 2 * RowGroup::kSharedBytes) / (bytes + 2 * RowGroup::kSharedBytes));
-  const int threads = std::clamp(1024 / Body::kLargestGroup * Body::kLargestGroup / std::max(atOnce, 1) / kWarp * kWarp,
-                                 4 * kWarp, Body::kLargestGroup);
-  launchClusters(stream, kernel, {rows.outer * blocks, threads, int(bytes)}, blocks, body, rows, RowGroup(threads),
-                 blocks);
-  return true;
+  const int portable = mostClusterBlocks(stream);
+  for (int blocks = powerOfTwoAtLeast(wanted, 1, portable > 1 ? 2 * portable : 1);; blocks = portable) {
+    rows.pieceLength = roundUp(divideUp(rows.length, blocks), kPacksPerLine * rows.V);
+    const int64_t bytes = (rows.pieceLength * sizeof(*rows.out) + kPackBytes) * Body::kInputs;
+    if (bytes > room) return false;
+    allowSharedBytes(stream, kernel, int(bytes));
+    // As many threads as leave registers for all the blocks that shared memory has room for.
+    const int atOnce = int((room + 2 * RowGroup::kSharedBytes) / (bytes + 2 * RowGroup::kSharedBytes));
+    const int warps = 1024 / Body::kLargestGroup * Body::kLargestGroup / kWarp / atOnce;
+    const Grid grid{rows.outer * blocks, std::clamp(warps * kWarp, 4 * kWarp, Body::kLargestGroup), int(bytes)};
+    if (blocks > portable && largestCluster(kernel, grid) < blocks) continue;
+    launchClusters(stream, kernel, grid, blocks, body, rows, RowGroup(grid.threads), blocks);
+    return true;
+  }
 }
 
 }  // namespace warpstep::cuda

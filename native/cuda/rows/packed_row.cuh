@@ -71,7 +71,6 @@ class PackedRow {
   }
 
   WS_DEVICE RowGroup group() const { return group_; }
-  WS_DEVICE bool isEmpty() const { return length_ == 0; }
   // How far apart a chunk's elements are in the row.
   WS_DEVICE uint32_t spacing() const { return 1; }
 

@@ -75,7 +75,7 @@ struct ReduceBody {
       sink.reducer.fold(state, values, uint32_t(task.firstColumn) + chunk.column, row.spacing());
     });
     state = row.group().reduce(state, sink.reducer);
-    if (task.leads) sink.put(task.index, state);
+    if (task.exists && row.group().member() == 0) sink.put(task.index, state);
   }
 };
 

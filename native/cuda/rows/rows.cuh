@@ -3,7 +3,7 @@
 //   kWrites               whether it writes an array of rows
 //   kLargestGroup         the most threads of one block for one row
 //   padding()             what stands in for elements outside the row
-//   operator()(row, task, out)   called by every thread, also those left without a row, which get an empty one
+//   operator()(row, task, out)   called by every thread, also those left without a row
 // One that reads something for each row may have prefetch(index), and kRowsPerSector to say how often that is worth it.
 #pragma once
 
@@ -16,8 +16,8 @@ struct RowTask {
   int64_t index;
   // Where this piece starts in its whole row.
   int64_t firstColumn;
-  // True in one thread for each task.
-  bool leads;
+  // Threads that are left without a row still take part in their group's reductions.
+  bool exists;
   // A body that writes gets a row in pieces only as the blocks of a cluster, and this is how many those are.
   int blocks = 1;
 };

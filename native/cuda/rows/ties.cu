@@ -18,7 +18,7 @@ struct TiesBody {
 
   template <class AnyRow>
   WS_DEVICE void operator()(const AnyRow& row, RowTask task, T* out) const {
-    const int64_t index = row.isEmpty() ? 0 : task.index;
+    const int64_t index = task.exists ? task.index : 0;
     const float result = convert<float>(picked[index]), whole = convert<float>(grad[index]);
     float count = 0;
     row.forEach([&](const auto& chunk) {

@@ -52,21 +52,42 @@ struct RowTile {
     if (const int at = whole + threadIdx.x; at < elements) out[at] = memory[at];
   }
 
-  // The groups lie within warps. `more` are further arguments for the body.
+  // Clears the room for rows that a run lacks.
+  WS_DEVICE void clearRest(int threads) const {
+#pragma unroll 1
+    for (int at = count * length + threadIdx.x; at < inputStep; at += threads) {
+#pragma unroll
+      for (int i = 0; i < Body::kInputs; ++i) input(i)[at] = T{};
+    }
+  }
+
+  // The groups lie within warps. `more` are further arguments for the body. Groups left without a row get an empty one,
+  // unless rows are cached: then they take cleared ones, so that every row has the same tests for its columns.
   template <class AnyRow, class... More>
   WS_DEVICE void visit(const Body& body, RowGroup group, int threads, More&... more) const {
-    __builtin_assume(length > 0);
 #pragma unroll 1
     for (int first = 0; first < count; first += threads >> group.memberBits) {
       const int own = first + group.indexInBlock();
-      // A thread that has a row to itself is needed in no shuffle.
-      if (AnyRow::kAllCached && AnyRow::kSlots == 1 && own >= count) break;
-      const T* inputs[Body::kInputs];
-#pragma unroll
-      for (int i = 0; i < Body::kInputs; ++i) inputs[i] = input(i) + own * rowStep;
-      const AnyRow row(group.withinWarp(), inputs, own < count ? length : 0, step, body.padding());
-      body(row, RowTask{firstRow + own, 0, own < count && group.member() == 0}, memory + own * rowStep, more...);
+      visitRow<AnyRow>(body, group.withinWarp(), own, own < count, more...);
     }
+  }
+
+  // Each thread has rows to itself, which are single chunks of N.
+  template <int N>
+  WS_DEVICE void visitAlone(const Body& body) const {
+#pragma unroll 1
+    for (int own = threadIdx.x; own < count; own += kBlock)
+      visitRow<StagedRowOf<Body, 1, N>>(body, RowGroup(1), own, true);
+  }
+
+  template <class AnyRow, class... More>
+  WS_DEVICE void visitRow(const Body& body, RowGroup group, int own, bool exists, More&... more) const {
+    __builtin_assume(length > 0);
+    const T* inputs[Body::kInputs];
+#pragma unroll
+    for (int i = 0; i < Body::kInputs; ++i) inputs[i] = input(i) + own * rowStep;
+    const AnyRow row(group, inputs, exists || AnyRow::kAllCached ? length : 0, step, body.padding());
+    body(row, RowTask{firstRow + own, 0, exists}, memory + own * rowStep, more...);
   }
 };
 
@@ -74,11 +95,13 @@ struct RowTile {
 template <class Body>
 constexpr int kLongestAlone = std::max(4, 2 * kPackLength<typename Body::Element> / Body::kInputs);
 
+template <class Body>
+constexpr int kTilesAtOnce = sizeof(typename Body::Element) == 8 ? 4
+                             : Body::kWrites                     ? 5
+                                                                 : 6;
+
 template <class Body, class T = typename Body::Element>
-__global__ void __launch_bounds__(kBlock, blocksAtOnce(sizeof(T) == 8  ? 4
-                                                       : Body::kWrites ? 5
-                                                                       : 6,
-                                                       kBlock))
+__global__ void __launch_bounds__(kBlock, blocksAtOnce(kTilesAtOnce<Body>, kBlock))
     visitTiles(Body body, RowsOf<Body> rows, RowGroup group, int tileRows) {
   awaitEarlierKernels();
   const auto tile =
@@ -88,17 +111,16 @@ __global__ void __launch_bounds__(kBlock, blocksAtOnce(sizeof(T) == 8  ? 4
   __syncthreads();
 
   constexpr int kLongest = kLongestAlone<Body>;
-  constexpr RowGroup kAlone(1);
   if (tile.length > kLongest)
     tile.template visit<StagedRowOf<Body>>(body, group, kBlock);
-  else if (sizeof(T) == 2 && tile.length <= 2)
-    tile.template visit<StagedRowOf<Body, 1, 2>>(body, kAlone, kBlock);
+  else if (sizeof(T) == 2 && tile.length == 2)
+    tile.template visitAlone<2>(body);
   else if (kLongest == 4 || tile.length <= 4)
-    tile.template visit<StagedRowOf<Body, 1, 4>>(body, kAlone, kBlock);
+    tile.template visitAlone<4>(body);
   else if (kLongest == 8 || tile.length <= 8)
-    tile.template visit<StagedRowOf<Body, 1, 8>>(body, kAlone, kBlock);
+    tile.template visitAlone<8>(body);
   else
-    tile.template visit<StagedRowOf<Body, 1, 16>>(body, kAlone, kBlock);
+    tile.template visitAlone<16>(body);
 
   if constexpr (Body::kWrites) {
     __syncthreads();

@@ -45,6 +45,8 @@ function rows(dtype: ws.DType): void {
   ws.sum(planes, { dim: [0, 2] });
   for (const length of [3, 19]) make([1501, length], dtype, 1).copyFrom(make([1501, 1], dtype));
   ws.argmax(make([70_003], dtype));
+  const longest = make([230_001], dtype);
+  withGradients([longest], () => ws.softmax(longest));
 }
 
 function columns(dtype: ws.DType): void {
