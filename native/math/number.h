@@ -84,7 +84,7 @@ WS_INLINE Half toHalf(float x) {
 
 WS_INLINE BFloat16 toBFloat16(float x) {
 #ifdef __CUDA_ARCH__
-  return {__bfloat16_as_ushort(__float2bfloat16_rn(x))};
+  return {bitCast<uint16_t>(__float2bfloat16_rn(x))};
 #else
   const uint32_t bits = bitCast<uint32_t>(x);
   return {uint16_t(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
