@@ -12,6 +12,7 @@ import { sizeOf } from '../reference/layout.mjs';
 
 const CASES = {
   '3 × 3': { shape: [2, 8, 13, 12], weight: [16, 8, 3, 3], padding: 1, bias: true, activation: 'relu' },
+  '1 × 1': { shape: [3, 12, 7, 6], weight: [8, 12, 1, 1], bias: true },
   '1 × 1 with a stride': { shape: [3, 16, 7, 6], weight: [8, 16, 1, 1], stride: 2 },
   'a stem': { shape: [2, 3, 17, 14], weight: [8, 3, 7, 7], stride: 2, padding: 3 },
   'a stem whose rows are whole wide pixels': {

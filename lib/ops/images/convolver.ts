@@ -14,6 +14,7 @@ const PASSES = codesOf('ConvolutionPass', ['forward', 'inputGradient', 'weightGr
 const CHANNEL_MULTIPLE = 8;
 const CHANNELS_OF_A_COLOUR = 4;
 const FEW_PRODUCTS = 2 ** 22;
+const FEW_WEIGHTS = 2 ** 16;
 
 /** How the kernels see one of the tensors. */
 export interface Form {
@@ -37,6 +38,7 @@ export class Convolver {
   readonly #groups: number;
   readonly #channelsLast: boolean;
   readonly #widens: boolean;
+  readonly #asOneRow: boolean;
 
   constructor(x: View, weight: Shape, y: Shape, windows: Windows, groups: number, forwardOnly: boolean) {
     const onCpu = x.storage.place === CPU;
@@ -61,6 +63,9 @@ export class Convolver {
     this.#windows = folds ? { size: taps, stride: [1, 1], padding: [0, 0], dilation } : windows;
 
     this.#widens = folds && y[3] % PIXELS_AS_ONE === 0;
+    // A 1 × 1 window is blind to where rows end. With few channels, cuDNN is faster without those ends.
+    const isPointwise = sameShape(size, [1, 1]) && sameShape(stride, [1, 1]) && sameShape(padding, [0, 0]);
+    this.#asOneRow = pads && isPointwise && channels * outputs <= FEW_WEIGHTS;
     const overhang = (this.#widens ? widenedColumns(taps[1]) - 1 : 0) * PIXELS_AS_ONE;
 
     const form = (given: Shape, shape: Shape, block: number, top = 0, left = 0): Form => ({
@@ -145,14 +150,15 @@ export class Convolver {
     bias: View | undefined,
     relu: boolean,
   ): boolean {
+    const shape = this.#asOneRow ? [1, x.shape[1], 1, x.size / x.shape[1]] : x.shape;
     return native.convolve(
       call.stream,
-      x.shape[0],
-      x.shape[1],
+      shape[0],
+      shape[1],
       y.shape[1],
       this.#groups,
-      ...windowArguments(x.shape, windows, 0),
-      ...windowArguments(x.shape, windows, 1),
+      ...windowArguments(shape, windows, 0),
+      ...windowArguments(shape, windows, 1),
       this.#channelsLast,
       PASSES[pass],
       slot(x),
