@@ -26,6 +26,9 @@ for (const dtype of FLOAT_DTYPES) {
       ['rows', 9, 70],
       ['rows', 200, 9],
       ['rows', 2, 70],
+      ['rows', 14, 70],
+      ['rows', 19, 70],
+      ['rows', 22, 70],
     ]) {
       const sample = { layout, classes, inner, dtype, reach: 60 };
       await checkClassLoss(t, 'softmax', device, { ...sample, options: UNREDUCED });

@@ -128,63 +128,98 @@ struct LoopingSolver {
   }
 };
 
-// For the gradient of plain logits, where it pays to hold the row's powers in registers. A lane holds up to Units units
-// of N elements: with N = 1 the whole row, and otherwise packs, which the lanes take in turn.
-template <class T, int Units, int N>
-struct HoldingSolver {
+// For the gradient of plain float32 logits, on aligned rows of more than half of kMostClasses. A warp holds the row's
+// powers in registers, and its lanes take the packs in turn.
+struct WarpSolver {
+  using Op = SoftmaxFocal;
+  using Element = float;
+  static constexpr int N = kPackLength<float>, kPacks = 8, kMostClasses = kWarp * kPacks * N, kBlocksAtOnce = 7;
+  static constexpr bool kOneLane = false, kLightArithmetic = true;
+
+  template <bool Plain>
+  WS_DEVICE static float solve(const Op& op, const StagedRow<float>& row, float gradFactor) {
+    const float labelLogit = takeLabelLogit<false>(row);
+    float values[kPacks][N], largest = labelLogit, others = 0;
+    const auto forEachValue = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < kPacks * N; ++i) visit(values[i / N][i % N]);
+    };
+    const auto forEachPack = [&](auto visit) {
+#pragma unroll
+      for (int k = 0; k < kPacks; ++k) {
+        const int column = (k * kWarp + row.member) * N;
+        if (k < kPacks / 2 || column < int(op.classes)) visit(row.x + column, values[k]);
+      }
+    };
+    forEachValue([&](float& value) { value = -INFINITY; });
+    // Of an ignored row, only the label's logit counts. Its probability is then 1, and all else 0.
+    if (row.label >= 0) forEachPack([&](const float* at, float(&pack)[N]) { Pack<float>::load(at).widen(pack); });
+    forEachValue([&](float& value) { largest = fmax(largest, value); });
+    largest = reduceLanes(largest, kWarp, Maximum{});
+    forEachValue([&](float& value) { others += value = fast::exp(value - largest); });
+    const auto solved = solveLabelled<float>(op, Plain, row.index, row.label,
+                                             {labelLogit, largest, reduceLanes(others), 0}, gradFactor);
+    forEachValue([&](float& value) { value *= solved.other; });
+    forEachPack([&](float* at, const float(&pack)[N]) { Pack<float>::of(pack).storeShared(at); });
+    return finishRow<Plain, false>(op, row, solved, true);
+  }
+};
+
+// For the gradient of a few plain logits of 16 bits. A lane holds the row's powers in registers, and moves the row in
+// words: from Least to Most of them, and in a row of odd length one more element, before or after them.
+template <class T, int Least, int Most>
+struct LaneSolver {
   using Op = SoftmaxFocal;
   using Element = T;
-  static constexpr int kHeld = Units * N, kBlocksAtOnce = kHeld > 19 ? 7 : kHeld > 7 ? 8 : 10;
-  static constexpr bool kOneLane = N == 1, kLightArithmetic = sizeof(T) == 4;
+  static constexpr int kBlocksAtOnce = Most > 9 ? 8 : Most > 6 ? 9 : 10;
+  static constexpr bool kOneLane = true, kLightArithmetic = false;
 
   template <bool Plain>
   WS_DEVICE static float solve(const Op& op, const StagedRow<T>& row, float gradFactor) {
-    const int start = row.member * N, stride = row.lanes * N;
-    // An ignored row reads no logits, so its label has probability 1, and its loss is 0.
-    const float labelLogit = takeLabelLogit<kOneLane>(row);
-    const int left = row.exists ? int(op.classes) - start : 0, readable = row.label >= 0 ? left : 0;
-    float values[Units][N], largest = labelLogit, others = 0;
-    const auto forEachValue = [&](auto visit) {
+    using Word = Pack<T, 2>;
+    const int classes = int(op.classes), head = !isAligned(row.x, sizeof(Word));
+    T* const single = head ? row.x : row.x + classes - 1;
+    float powers[Most][2] = {}, singlePower = 0;
+    // The compiler takes a word and an element for different memory, so it is kept from moving them past each other.
+    const auto forEachWord = [&](auto visit) {
+      asm volatile("" ::: "memory");
 #pragma unroll
-      for (int i = 0; i < kHeld; ++i) visit(values[i / N][i % N]);
+      for (int k = 0; k < Most; ++k) {
+        if (k < Least || k < classes / 2) visit(row.x + head + 2 * k, powers[k]);
+      }
+      asm volatile("" ::: "memory");
     };
-    forEachValue([&](float& value) { value = -INFINITY; });
-#pragma unroll
-    for (int k = 0; k < Units; ++k) {
-      if (k * stride >= readable) continue;
-      const T* from = row.x + start + k * stride;
-      if constexpr (N == 1)
-        values[k][0] = convert<float>(*from);
-      else
-        Pack<T, N>::load(from).widen(values[k]);
+    const auto sumOfPowers = [&](float shift) {
+      const Powers<T> powerOf(shift);
+      float sum = singlePower = classes & 1 ? powerOf(convert<float>(*single)) : 0.f;
+      forEachWord([&](const T* at, float(&pair)[2]) {
+        Word::load(at).widen(pair);
+        sum += pair[0] = powerOf(pair[0]);
+        sum += pair[1] = powerOf(pair[1]);
+      });
+      return sum * powerOf.correction();
+    };
+
+    LabelledSums<float> sums{takeLabelLogit<true>(row)};
+    sums.shift = shiftFrom(sums.labelLogit), sums.others = sumOfPowers(sums.shift);
+    if (__any_sync(kAllLanes, row.label >= 0 && sums.others > kLargestSumOfPowers)) {
+      sums.shift = fmax(sums.shift, convert<float>(*single));
+      forEachWord([&](const T* at, float(&)[2]) { sums.shift = fmax(sums.shift, largestIn(Word::load(at))); });
+      sums.others = sumOfPowers(sums.shift);
     }
-    forEachValue([&](float& value) { largest = fmax(largest, value); });
-    largest = reduceLanes(largest, row.lanes, Maximum{});
-    forEachValue([&](float& value) { others += value = fast::exp(value - largest); });
-    others = reduceLanes(others, row.lanes);
-    const auto solved =
-        Plain
-            ? softmaxRowFromLogits(labelLogit, largest, others, op.gamma.as<float>(), op.alpha.as<float>(), gradFactor)
-        : row.label >= 0 ? op.solveRow<float>(row.index, row.label, labelLogit, largest, others, gradFactor)
-                         : SoftmaxRow<float>{};
-    const float factor = row.label >= 0 ? solved.other : 0.f;
-    forEachValue([&](float& value) { value *= factor; });
-#pragma unroll
-    for (int k = 0; k < Units; ++k) {
-      if (k * stride >= left) continue;
-      T* to = row.x + start + k * stride;
-      if constexpr (N == 1)
-        *to = convert<T>(values[k][0]);
-      else
-        Pack<T, N>::of(values[k]).storeShared(to);
-    }
-    return finishRow<Plain, kOneLane>(op, row, solved, true);
+    const auto solved = solveLabelled(op, Plain, row.index, row.label, sums, gradFactor);
+    const float factor = solved.other * Powers<T>(sums.shift).correction();
+    if (classes & 1) *single = row.label < 0 ? T{} : convert<T>(factor * singlePower);
+    forEachWord([&](T* at, const float(&pair)[2]) {
+      *reinterpret_cast<uint32_t*>(at) = row.label < 0 ? 0 : Word::of({factor * pair[0], factor * pair[1]}).words[0];
+    });
+    return finishRow<Plain, true>(op, row, solved, true);
   }
 };
 
 // For two plain logits of 16 bits, which leave time for very few instructions. The label picks each from the row.
 template <class T, bool WithGrad>
-struct PairSolver {
+struct TwoClassSolver {
   using Op = SoftmaxFocal;
   using Element = T;
   static constexpr int kBlocksAtOnce = 10;
@@ -225,15 +260,17 @@ bool launchLooping(Stream& stream, const SoftmaxFocal& op) {
   return true;
 }
 
-// Launches the solver with the fewest Units that hold the row, if any does.
-template <class T, int N, int... Units>
-bool launchHolding(Stream& stream, const SoftmaxFocal& op, int groupShift) {
-  const auto tryWith = [&](auto solver) {
-    if (op.classes > solver.kHeld << groupShift) return false;
-    launchRowTiles<decltype(solver)>(stream, op, groupShift, true);
+// Launches the first LaneSolver whose words, Most or one of More, hold the row, if any does.
+template <class T, int Least, int Most, int... More>
+bool launchInLanes(Stream& stream, const SoftmaxFocal& op) {
+  if (op.classes / 2 <= Most) {
+    launchRowTiles<LaneSolver<T, Least, Most>>(stream, op, 0, isPlain(op));
     return true;
-  };
-  return (tryWith(HoldingSolver<T, Units, N>{}) || ...);
+  }
+  if constexpr (sizeof...(More) > 0)
+    return launchInLanes<T, Most + 1, More...>(stream, op);
+  else
+    return false;
 }
 
 // The rows on which another solver beats the looping one.
@@ -244,15 +281,17 @@ bool launchTuned(Stream& stream, const SoftmaxFocal& op) {
   if constexpr (sizeof(T) == 2) {
     if (op.classes == 2) {
       dispatchFlag(bool(op.grad), [&](auto withGrad) {
-        launchRowTiles<PairSolver<T, decltype(withGrad)::value>>(stream, op, 0, true);
+        launchRowTiles<TwoClassSolver<T, decltype(withGrad)::value>>(stream, op, 0, true);
       });
       return true;
     }
-    return op.grad && op.classes % N != 0 && launchHolding<T, 1, 3, 5, 7, 12, 19, 25>(stream, op, 0);
+    const bool inWords = op.classes > 2 && (op.classes % 2 == 1 || isAligned(op.logits.data, 4));
+    return op.grad && inWords && op.classes % N != 0 && launchInLanes<T, 1, 1, 2, 3, 6, 9, 12>(stream, op);
   } else if constexpr (sizeof(T) == 4) {
-    constexpr int kUnits = 8;
-    return op.grad && op.classes % N == 0 && isAligned(op.logits.data) && op.classes > kWarp * kUnits * N / 2 &&
-           launchHolding<T, N, kUnits>(stream, op, __builtin_ctz(kWarp));
+    const bool fillsWarp = op.classes > WarpSolver::kMostClasses / 2 && op.classes <= WarpSolver::kMostClasses;
+    if (!op.grad || !fillsWarp || op.classes % N != 0 || !isAligned(op.logits.data)) return false;
+    launchRowTiles<WarpSolver>(stream, op, __builtin_ctz(kWarp), isPlain(op));
+    return true;
   } else {
     return false;
   }
