@@ -102,20 +102,21 @@ export class RetinaNet extends nn.Module {
 
   /** Images are [N, 3, H, W], normalised and channels-last. */
   forward(images: ws.Tensor): Level[] {
-    return ws.scope(() => this.#predictors(images).map((predict) => predict()));
-  }
-
-  /** For each level, what runs the heads on it. */
-  #predictors(images: ws.Tensor): (() => Level)[] {
-    let anchors = 0;
-    return this.backbone.levels(images).map((features) => {
-      const firstAnchor = anchors;
-      anchors += ANCHORS_PER_CELL * features.shape[2] * features.shape[3];
-      return () => ({
+    return ws.scope(() =>
+      this.#levels(images).map(({ features, firstAnchor }) => ({
         firstAnchor,
         logits: this.head.classification_head.forward(features),
         offsets: this.head.regression_head.forward(features),
-      });
+      })),
+    );
+  }
+
+  #levels(images: ws.Tensor) {
+    let endAnchor = 0;
+    return this.backbone.levels(images).map((features) => {
+      const firstAnchor = endAnchor;
+      endAnchor += ANCHORS_PER_CELL * features.shape[2] * features.shape[3];
+      return { features, firstAnchor, endAnchor };
     });
   }
 
@@ -132,18 +133,17 @@ export class RetinaNet extends nn.Module {
       const normalizer = ws.mul(ws.maximum(ws.sum(isPositive, { dim: 1 }), 1), batch);
       const weight = isPositive.reshape([...labels.shape, 1]);
 
-      // Level by level, the logits are never joined, and are freed before the next are made. As plain terms of the sum,
-      // the losses make their gradients in the same pass that reads them.
-      const terms = this.#predictors(images).flatMap((predict) =>
-        ws.scope(() => {
-          const { firstAnchor, logits, offsets } = predict();
-          const own = (all: ws.Tensor) => all.slice(1, firstAnchor, firstAnchor + logits.shape[1]);
-          return [
-            ws.sigmoidFocalLoss(logits, own(labels), { normalizer }),
-            ws.smoothL1Loss(offsets, own(targets), { beta: 0, weight: own(weight), normalizer }),
-          ];
-        }),
-      );
+      // Level by level, the logits are never joined, and are freed as soon as their loss has read them. As plain terms
+      // of the sum, the losses make their gradients in that same pass.
+      const { classification_head: classifier, regression_head: regressor } = this.head;
+      const terms = this.#levels(images).flatMap(({ features, firstAnchor, endAnchor }) => {
+        const own = (all: ws.Tensor) => all.slice(1, firstAnchor, endAnchor);
+        const boxOptions = { beta: 0, weight: own(weight), normalizer };
+        return [
+          ws.scope(() => ws.sigmoidFocalLoss(classifier.forward(features), own(labels), { normalizer })),
+          ws.scope(() => ws.smoothL1Loss(regressor.forward(features), own(targets), boxOptions)),
+        ];
+      });
       return terms.reduce((total, term) => ws.add(total, term));
     });
   }
