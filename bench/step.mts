@@ -1,7 +1,7 @@
 // Measures one whole training step, in a process of its own so that its start-up time and peak memory are its own.
 import * as ws from 'warpstep';
 import { numberOption, parseCommand, requireGpu, runCommand, select, writeJson } from './harness/command.mjs';
-import { PACES, paceFor, timeCalls, timeReplays } from './harness/timing.mjs';
+import { PACES, paceFor, repeat, timeCalls, timeReplays } from './harness/timing.mjs';
 import { STEP_ROWS } from './rows.mjs';
 import type { StepFigures } from './step-results.mjs';
 import { convolutionsOf } from './workloads/convolutions.mjs';
@@ -12,6 +12,9 @@ const USAGE = `Usage: node bench/step.mjs ResNet|RetinaNet [options]
 Prints warpstep's figures for one whole step as JSON. bench/run.mjs shows them beside PyTorch's.
   --steps N      only make N called steps and exit, for a profiler
   --seconds S    how long each figure is timed for (1)`;
+
+// V8 takes about this long to optimise the host's side of a step.
+const WARM_UP_STEPS = 50;
 
 function peakBytes() {
   const { peakBytes, scratchBytes } = ws.memoryStats();
@@ -41,6 +44,7 @@ await runCommand(async () => {
     return [];
   }
 
+  if (!options.smoke) repeat(call, WARM_UP_STEPS);
   ws.resetPeakMemory();
   const calledUs = await timeCalls(call, pace);
   const replayedUs = await timeReplays(call, pace);
