@@ -44,12 +44,12 @@ export class Convolver {
     const onCpu = x.storage.place === CPU;
     // Copies into the tensor cores' form would take longer to launch than a tiny convolution takes without them.
     // cuDNN's gradients in NCHW can sum in 16 bits, and do not say so.
-    const staysNchw = forwardOnly && !onCpu && !isChannelsLast(x) && (sizeOf(y) * sizeOf(weight)) / y[1] < FEW_PRODUCTS;
-    const narrow = BYTES[x.dtype] === 2 && !staysNchw;
+    const staysAsGiven = forwardOnly && !onCpu && (sizeOf(y) * sizeOf(weight)) / y[1] < FEW_PRODUCTS;
+    const narrow = BYTES[x.dtype] === 2 && !staysAsGiven;
     this.#dtype = x.dtype;
     this.#groups = groups;
     // cuDNN has float64 only in NCHW, and transposes 16-bit NCHW itself, for each pass.
-    this.#channelsLast = onCpu || narrow || (x.dtype === 'float32' && isChannelsLast(x));
+    this.#channelsLast = onCpu || narrow || (x.dtype !== 'float64' && isChannelsLast(x));
 
     const [batch, inputs, height, width] = x.shape;
     const pads = narrow && groups === 1;
