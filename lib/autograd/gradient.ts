@@ -151,7 +151,8 @@ export class ParameterGradient extends Gradient {
   }
 }
 
-function isOverwritable(term: View): boolean {
+/** Whether nothing but its gradient holds the term, which may then be written in place. */
+export function isOverwritable(term: View): boolean {
   // Adding in place rounds once, so a hold that only a captured step has must not decide this.
   joinSideStream(term);
   return term.storage.hasOneHolder && isLaidOut(term, denseStrides(term));

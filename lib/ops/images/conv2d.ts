@@ -1,4 +1,4 @@
-import { type Gradient, ParameterGradient, type PendingGradient } from '../../autograd/gradient.js';
+import { type Gradient, isOverwritable, ParameterGradient, type PendingGradient } from '../../autograd/gradient.js';
 import { writeOnSideStream } from '../../autograd/side-stream.js';
 import { COUNT, expectChoice, expectNumber, expectOptions } from '../../runtime/arguments.js';
 import { invalid, show, unexpected } from '../../runtime/errors.js';
@@ -82,11 +82,15 @@ function writeWeightGradient(call: Launch, { convolver, x }: Recorded, dy: View,
   });
 }
 
+function throughRelu(total: View, rectified: Tensor): View {
+  const inPlace = isOverwritable(total);
+  const grad = Tensor.sharing(total);
+  return Tensor.viewOf(OP, 'the gradient', reluBackward(grad, rectified, { out: inPlace ? grad : undefined }));
+}
+
 function backward(call: Launch, recorded: Recorded, upstream: PendingGradient): void {
   const { convolver, rectified, gradients } = recorded;
-  const total = rectified
-    ? Tensor.viewOf(OP, 'the gradient', reluBackward(upstream.total(), rectified))
-    : upstream.totalView();
+  const total = rectified ? throughRelu(upstream.totalView(), rectified) : upstream.totalView();
   const dy = convolver.prepare(call, total, convolver.y);
 
   const own = [gradients.weight, gradients.bias].filter((gradient) => gradient !== undefined);
