@@ -16,9 +16,16 @@ Prints warpstep's figures for one whole step as JSON. bench/run.mjs shows them b
 // V8 takes about this long to optimise the host's side of a step.
 const WARM_UP_STEPS = 50;
 
-function peakBytes() {
-  const { peakBytes, scratchBytes } = ws.memoryStats();
-  return peakBytes + scratchBytes;
+/** The larger of a called and a captured step's peaks, each with its own scratch. */
+function peakBytesOf(call: () => void) {
+  ws.resetPeakMemory();
+  call();
+  const called = ws.memoryStats();
+  const graph = ws.Graph.capture(call);
+  const captured = ws.memoryStats();
+  graph.dispose();
+  const graphScratchBytes = captured.scratchBytes - called.scratchBytes;
+  return Math.max(called.peakBytes + called.scratchBytes, captured.peakBytes + graphScratchBytes);
 }
 
 await runCommand(async () => {
@@ -45,10 +52,9 @@ await runCommand(async () => {
   }
 
   if (!options.smoke) repeat(call, WARM_UP_STEPS);
-  ws.resetPeakMemory();
   const calledUs = await timeCalls(call, pace);
+  const peakBytes = peakBytesOf(call);
   const replayedUs = await timeReplays(call, pace);
-  const peak = peakBytes();
 
   // A step that skipped its update, or diverged, could be a fast one.
   const [lastLoss, { skippedSteps }] = [await run().item(), await optimizer.stats()];
@@ -59,7 +65,7 @@ await runCommand(async () => {
   convolutions();
   const convolutionUs = await timeReplays(convolutions, pace);
 
-  const figures: StepFigures = { calledUs, replayedUs, convolutionUs, firstStepSeconds, peakBytes: peak };
+  const figures: StepFigures = { calledUs, replayedUs, convolutionUs, firstStepSeconds, peakBytes };
   writeJson(options.json, figures);
   console.log(JSON.stringify(figures));
   return [];
