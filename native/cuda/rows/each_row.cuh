@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(Body::kLargestGroup, 1024 / Body::kLargestGrou
   awaitEarlierKernels();
   const int64_t index = group.indexInGrid();
   int64_t slab = index, firstColumn = 0, length = rows.length;
-  if (!Body::kWrites && rows.pieceLength) {
+  if (rows.pieceLength) {
     const auto divided = tasksPerSlab(index);
     slab = divided.quotient, firstColumn = divided.remainder * rows.pieceLength;
     length = min(rows.pieceLength, length - firstColumn);
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(Body::kLargestGroup, 1024 / Body::kLargestGrou
   const typename Body::Element* inputs[Body::kInputs];
 #pragma unroll
   for (int i = 0; i < Body::kInputs; ++i) inputs[i] = rows.inputs[i] + slab * rows.outerStrides[i] + firstColumn;
-  const auto out = rows.out + slab * rows.length;
+  const auto out = rows.out + slab * rows.length + firstColumn;
   const PackedRow<typename Body::Element, Body::kInputs, Packs, Body::kWrites ? kPacksAtOnce<Body> : 0> row(
       group, inputs, exists ? uint32_t(length) : 0, out);
   if (Body::kWrites) row.prefetchRest();

@@ -85,6 +85,7 @@ class ElementRow {
 
   WS_DEVICE void forgetValues() {}
 
+  template <bool InPhase = true>
   WS_DEVICE void store(T* row, const OwnChunk& chunk, const W (&values)[N]) const {
     constexpr int V = kPackLength<T>;
     const auto pack = Pack<T, N>::of(values);

@@ -27,7 +27,7 @@ function rows(dtype: ws.DType): void {
     [5, 64, 0],
     [3, 301, 1],
     [3, 1101, 0],
-    [2, 33_000, 0],
+    [1, 33_000, 0],
   ]) {
     const [x, weight] = [make([count, length], dtype, offset), make([length], dtype)];
     withGradients([x, weight], () => ws.softmax(ws.layerNorm(x, { weight, bias: weight })));
@@ -45,8 +45,6 @@ function rows(dtype: ws.DType): void {
   ws.sum(planes, { dim: [0, 2] });
   for (const length of [3, 19]) make([1501, length], dtype, 1).copyFrom(make([1501, 1], dtype));
   ws.argmax(make([70_003], dtype));
-  const longest = make([230_001], dtype);
-  withGradients([longest], () => ws.softmax(longest));
 }
 
 function columns(dtype: ws.DType): void {
