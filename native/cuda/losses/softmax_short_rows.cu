@@ -114,14 +114,15 @@ struct LoopingSolver {
       const Powers<T> powers(sums.shift);
       const W factor = probabilities ? solved.other : solved.other * powers.correction();
       forEachPart(op, row, [&](auto logits, T* at) {
-        W grads[logits.kBytes / sizeof(T)];
+        constexpr int kLength = decltype(logits)::kBytes / sizeof(T);
+        W grads[kLength];
         logits.widen(grads);
 #pragma unroll
         for (W& value : grads) value = factor * (probabilities ? value : powers(value)) + solved.offset;
-        if constexpr (logits.kBytes == sizeof(T))
-          *at = row.label < 0 ? T{} : convert<T>(grads[0]);
+        if constexpr (kLength == 1)
+          *at = row.label < 0 ? T() : convert<T>(grads[0]);
         else
-          (row.label < 0 ? Pack<T>{} : Pack<T>::of(grads)).storeShared(at);
+          (row.label < 0 ? Pack<T>() : Pack<T>::of(grads)).storeShared(at);
       });
     }
     return finishRow<Plain, OneLane>(op, row, solved, WithGrad);
