@@ -72,11 +72,8 @@ def with_grad(loss_op):
 
 def smooth_l1_loss(x, target, beta=1.0, weight=None, reduction="mean"):
     if weight is None:
-        loss = F.smooth_l1_loss(x, target, beta=beta, reduction=reduction)
-    else:
-        loss = reduce_loss(weight * F.smooth_l1_loss(x, target, beta=beta, reduction="none"), reduction, x.numel())
-    # warpstep's unreduced losses are at least float32, which for 16-bit inputs is twice the bytes to write.
-    return loss.float() if reduction == "none" and loss.dtype.itemsize == 2 else loss
+        return F.smooth_l1_loss(x, target, beta=beta, reduction=reduction)
+    return reduce_loss(weight * F.smooth_l1_loss(x, target, beta=beta, reduction="none"), reduction, x.numel())
 
 
 def activate(x, activation):
