@@ -53,6 +53,9 @@ for (const dtype of FLOAT_DTYPES) {
       [1000, 5],
       [5001, 2],
       [20_008, 1],
+      // With weights, these split into pieces that one warp could take.
+      [16_384, 2],
+      [32_000, 1],
     ]) {
       const shape = { layout: 'rows', classes, inner, dtype };
       await checkClassLoss(t, 'crossEntropy', device, { ...shape, options, inPlace: true });

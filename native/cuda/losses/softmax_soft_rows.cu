@@ -314,9 +314,9 @@ bool launchOnSoftRows(Stream& stream, const SoftmaxFocal& op) {
   const int weightBytes = aligned && op.weights.values ? sizeof(float) : 0;
   const RowSplit split(stream, op, logitBytes + targetBytes + weightBytes, kPieceBytes);
   const int64_t pieceBytes = int64_t(split.length) * (logitBytes + targetBytes);
-  // Only rows without gaps can be staged several at once.
-  const int teamShift =
-      std::max(shiftToSplit(pieceBytes, kBytesPerThread, kMostThreads), op.logitGap > 0 ? __builtin_ctz(kWarp) : 0);
+  // A cluster sums over whole blocks, and only rows without gaps can be staged several at once.
+  const int smallestTeam = split.pieces > 1 ? 2 * kWarp : op.logitGap > 0 ? kWarp : 1;
+  const int teamShift = std::max(shiftToSplit(pieceBytes, kBytesPerThread, kMostThreads), __builtin_ctz(smallestTeam));
   const int size = 1 << teamShift, threads = size > kWarp ? size : kThreadsOfGroups, teams = threads / size;
   const int rowsAtOnce = std::max(kWarp / size, 1);
   Plan plan{split, teamShift, targetBytes, 0, 0, 0};
