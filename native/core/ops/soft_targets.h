@@ -14,9 +14,9 @@ namespace warpstep {
 enum class SoftLoss { CrossEntropy, Squared, Focal };
 
 template <class W>
-struct Largest {
+struct LargestLogit {
   W value = -INFINITY;
-  WS_INLINE Largest operator+(Largest other) const { return {fmax(value, other.value)}; }
+  WS_INLINE LargestLogit operator+(LargestLogit other) const { return {fmax(value, other.value)}; }
 };
 
 // Over the classes whose logit is the row's largest, and over the rest.
@@ -78,8 +78,8 @@ struct SingleClasses {
   WS_INLINE bool leads() const { return count > 0 && team.member == 0; }
 
   WS_INLINE W findLargest() {
-    Largest<W> largest;
-    forEach<false>([&](W x, W, bool) { largest = largest + Largest<W>{x}; });
+    LargestLogit<W> largest;
+    forEach<false>([&](W x, W, bool) { largest = largest + LargestLogit<W>{x}; });
     return team.sum(largest).value;
   }
 
