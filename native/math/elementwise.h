@@ -7,7 +7,7 @@
 namespace warpstep {
 
 WS_NAMED_ENUM(Formula, Add, Sub, Mul, Neg, Abs, Maximum, Minimum, Clamp, Where, Less, LessEqual, Equal, NotEqual, Div,
-              DivBackward, AbsBackward, MaximumBackward, ClampBackward, Ties, Pow, PowBackward, Exp, Log, Sqrt,
+              DivBackward, Rescale, AbsBackward, MaximumBackward, ClampBackward, Ties, Pow, PowBackward, Exp, Log, Sqrt,
               SqrtBackward, Relu, ReluBackward, Sigmoid, SigmoidBackward, Tanh, TanhBackward, Silu, SiluBackward, Gelu,
               GeluBackward, GeluTanh, GeluTanhBackward)
 
@@ -38,6 +38,9 @@ WS_NUMBER_FORMULA(Neg, T x) { return T(-Wrapping<T>(x)); }
 WS_FORMULA(Div, T a, T b) { return a / b; }
 // The divisor's gradient. Dividing twice keeps b * b from overflowing.
 WS_FORMULA(DivBackward, T grad, T a, T b) { return -grad * (a / b / b); }
+
+// A masked element's gradient stays 0, whatever the factor.
+WS_FORMULA(Rescale, T grad, T factor) { return grad == 0 ? T(0) : grad * factor; }
 
 // Subtracting from 0 turns -0 into 0.
 WS_NUMBER_FORMULA(Abs, T x) { return x <= 0 ? T(0 - Wrapping<T>(x)) : x; }

@@ -98,3 +98,15 @@ for (const [kind, { loss: lossOf, withGrad, reference }] of Object.entries(LOSSE
     t.is(ws.memoryStats(device).allocatedBytes, before);
   });
 }
+
+deviceTest('a masked element has no gradient, even if the upstream gradient is infinite', async (t, device) => {
+  for (const dtype of ['bfloat16', 'float32']) {
+    const x = ws.parameter(ws.tensor([3, 5], { dtype, device }));
+    const [target, weight] = [ws.zeros([2], { device }), ws.tensor([0, 1], { device })];
+    const scaledBy = (factor) => () => ws.mul(ws.smoothL1Loss(x.value, target, { weight, reduction: 'sum' }), factor);
+    ws.gradients([x], scaledBy(0.75), { gradOutput: 2 });
+    assertSame(t, await x.grad.read(), [0, 1.5]);
+    ws.gradients([x], scaledBy(ws.full([], Infinity, { device })));
+    assertSame(t, await x.grad.read(), [0, Infinity]);
+  }
+});

@@ -4,12 +4,13 @@ import { Tape } from '../../autograd/tape.js';
 import { FINITE } from '../../runtime/arguments.js';
 import { Resources } from '../../runtime/owned.js';
 import { type OpResults, results } from '../../runtime/results.js';
-import { FLOATS } from '../../tensor/dtype.js';
+import { evaluateInto, formulaOf } from '../../tensor/arithmetic.js';
+import { FLOATS, wideOf } from '../../tensor/dtype.js';
 import type { Shape } from '../../tensor/shape.js';
 import { type Scalar, Tensor } from '../../tensor/tensor.js';
 import type { View } from '../../tensor/view.js';
 import { launch } from '../gateway.js';
-import { div, mul } from '../general/index.js';
+import { div } from '../general/index.js';
 import { type Launch, resultOf } from '../launch.js';
 import type { Operands } from '../operands.js';
 
@@ -59,6 +60,7 @@ export interface Loss {
 }
 
 export const GRAD_OPTIONS = ['gradOutput', 'out'];
+const RESCALE = formulaOf('rescale');
 
 /** The loss and the gradient of its prediction, from one pass. */
 export function launchWithGrad(operands: Operands, loss: Loss, { gradOutput, out }: GradOptions): LossWithGrad {
@@ -116,8 +118,9 @@ export function launchLoss(operands: Operands, loss: Loss): Tensor {
       if (earlyGrad && upstream.seed === seed) {
         xGradient?.addView(earlyGrad);
       } else if (earlyGrad && rescales) {
-        const out = Tensor.sharing(earlyGrad);
-        xGradient?.add(mul(out, seed === 1 ? upstream.total() : div(upstream.total(), seed), { out }));
+        const factor = Tensor.viewOf(node.op, 'the gradient', div(upstream.total(), seed));
+        evaluateInto(node.op, RESCALE, wideOf(x.dtype), earlyGrad, [earlyGrad, factor]);
+        xGradient?.addView(earlyGrad);
       } else {
         earlyMemory.dispose();
         xGradient?.add(gradientBy(loss.pass, upstream));
