@@ -263,7 +263,10 @@ void launchPairs(Stream& stream, const PairLoss<Formula>& op) {
 template <class Group, class Formula>
 void launchPacked(Stream& stream, const PairLoss<Formula>& op) {
   const bool plain = op.reduced && !op.upstream && op.formula.isUsual();
-  if (plain && !op.weight && !op.sampleNormalizers) return launchPairs<Group, Kind::Plain>(stream, op);
+  // Smooth L1 has time to spare for weights of 1, so it goes without these kernels, which keeps the addon small.
+  if constexpr (!std::is_same_v<Formula, SmoothL1>) {
+    if (plain && !op.weight && !op.sampleNormalizers) return launchPairs<Group, Kind::Plain>(stream, op);
+  }
   if (plain && (!op.weight || op.weightRun % kGroup == 0) &&
       std::max({op.size, op.weightRun, op.weightCount}) <= INT32_MAX)
     return launchPairs<Group, Kind::PlainWeighted>(stream, op);
