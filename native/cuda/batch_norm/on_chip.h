@@ -2,6 +2,7 @@
 
 #include "core/ops/batch_norm.h"
 #include "cuda/kernel/launch.cuh"
+#include "cuda/kernel/prefetch.cuh"
 
 namespace warpstep::cuda {
 
@@ -13,7 +14,7 @@ bool launchResident(Stream& stream, const BatchNormBackwardAlone& op);
 
 // Brings a channel's entry of an optional table into L2, ahead of the per-channel step.
 WS_DEVICE void prefetch(const ChannelTable& table, int64_t channel) {
-  if (table) asm volatile("prefetch.global.L2 [%0];" ::"l"(table.from(channel).data));
+  if (table) prefetchToL2(table.from(channel).data);
 }
 
 }  // namespace warpstep::cuda

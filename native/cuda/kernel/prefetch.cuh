@@ -4,6 +4,9 @@
 
 namespace warpstep::cuda {
 
+WS_DEVICE void prefetchToL1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+WS_DEVICE void prefetchToL2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Asks L2 for the aligned packs that cover the bytes, with one instruction. Before sm_90 it does nothing.
 WS_DEVICE void prefetchToL2([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernel/cluster.cuh"
+#include "cuda/kernel/prefetch.cuh"
 #include "cuda/kernel/staging.cuh"
 #include "cuda/losses/kernels.h"
 
@@ -76,8 +77,6 @@ template <class T>
 WS_DEVICE T* inPhaseWith(const T* from, uint4* packs) {
   return reinterpret_cast<T*>(reinterpret_cast<char*>(packs) + reinterpret_cast<uintptr_t>(from) % kPackBytes);
 }
-
-WS_DEVICE void prefetchIntoL2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // What a block's reductions may declare beside its dynamic shared memory, and what CUDA keeps for it.
 constexpr int kReservedSharedBytes = 4096;

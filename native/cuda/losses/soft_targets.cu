@@ -25,8 +25,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
     SingleClasses<T, W, Team<kThreads>> classes(op, team, row, first + team.index < op.rows);
 #pragma unroll 1
     for (int column = team.member; column < classes.count; column += team.size) {
-      prefetchIntoL2(classes.logits + column * op.inner);
-      if (op.targets) prefetchIntoL2(classes.targets.from(column * op.inner).data);
+      prefetchToL2(classes.logits + column * op.inner);
+      if (op.targets) prefetchToL2(classes.targets.from(column * op.inner).data);
     }
     sum += kSumScale<W> * SoftTargetRow<T, W, Loss, decltype(classes)>(op, classes).solve(row, gradFactor);
   }

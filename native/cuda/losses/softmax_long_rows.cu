@@ -183,7 +183,7 @@ __global__ void __launch_bounds__(kMostThreads<T>, 1)
     if (Grad != Gradient::None) {
       in.startCaching(cache, x, cached);
     } else if (threadIdx.x * kBatch < in.packs) {
-      prefetchIntoL2(x + threadIdx.x * kBatch * N);  // the first batch, which would otherwise wait for the label
+      prefetchToL2(x + threadIdx.x * kBatch * N);  // the first batch, which would otherwise wait for the label
     }
     const W gradFactor = Grad == Gradient::None ? W(0) : op.gradFactor<W>();
     const int32_t label = op.labelOf(row), labelColumn = label - firstClass;

@@ -106,7 +106,7 @@ class StagedClasses {
       const char* from = static_cast<const char*>(array);
       if (!kAligned && plan.logitPacks == 0) {
         for (int64_t at = team.member * kSectorBytes; at < int64_t(length) * size; at += team.size * kSectorBytes)
-          prefetchIntoL2(from + at);
+          prefetchToL2(from + at);
         return from;
       }
       if (team.size > kWarp)

@@ -3,6 +3,7 @@
 // threads. That costs far fewer instructions than masking the packs that they lie in.
 #pragma once
 
+#include "cuda/kernel/prefetch.cuh"
 #include "cuda/rows/chunk.cuh"
 
 namespace warpstep::cuda {
@@ -12,9 +13,6 @@ constexpr bool kHasBulkPrefetch = true;
 #else
 constexpr bool kHasBulkPrefetch = false;
 #endif
-
-WS_DEVICE void prefetchToL1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
-WS_DEVICE void prefetchToL2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // The columns of a row that lie in whole, aligned packs.
 struct PackedColumns {

@@ -2,6 +2,7 @@
 // that. Threads take a run's elements in groups, each of which is an aligned pack of the unreduced loss.
 #pragma once
 
+#include "cuda/kernel/prefetch.cuh"
 #include "cuda/losses/sigmoid/box_tile.cuh"
 
 namespace warpstep::cuda::sigmoid {
@@ -98,7 +99,7 @@ struct ByElements : StagedTile<BoxTile<T>> {
     if (hasUpstream) {
       withElementType(Floats{}, op.upstream.dtype, [&](auto zero) {
         const auto* upstream = op.upstream.template as<decltype(zero)>() + index;
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(upstream + ahead));
+        prefetchToL2(upstream + ahead);
 #pragma unroll
         for (int j = 0; j < kGroup; ++j) factors[j] = convert<W>(j < count ? upstream[j] : zero);
       });

@@ -6,6 +6,7 @@
 // as a negative, and then reads the positives again, from cache.
 #include "cuda/kernel/divider.cuh"
 #include "cuda/kernel/pack.cuh"
+#include "cuda/kernel/prefetch.cuh"
 #include "cuda/kernel/total.cuh"
 #include "cuda/losses/sigmoid/loss_on_planes.h"
 #include "cuda/losses/sigmoid/pair_compare.cuh"
@@ -47,7 +48,7 @@ class Strip {
     load(logits_, single);
     // If the strip has only one class, this reads it again.
     loadPair(logits_ + min(odd, classes_ - 1) * op_.inner, classes_ > 1 ? op_.inner : 0, pair);
-    if (int(threadIdx.x % kWarp / kLines) < classes_) prefetch(lineOf(0));
+    if (int(threadIdx.x % kWarp / kLines) < classes_) prefetchToL2(lineOf(0));
     readLabels();
     float negatives[kPixels] = {}, negative = 0, positive = 0;
     if (odd) addClass(0, widen(single), negatives);
@@ -148,9 +149,9 @@ class Strip {
   // Lanes 4k to 4k + 3 each have a line of the strip in class `first` + k.
   WS_DEVICE const T* lineOf(int first) const {
     const int lane = threadIdx.x % kWarp;
-    return logits_ - lane * (Packed ? kPixels : 1) + lane % kLines * (kStripPixels / kLines) + (first + lane / kLines) * op_.inner;
+    return logits_ - lane * (Packed ? kPixels : 1) + lane % kLines * (kStripPixels / kLines) +
+           (first + lane / kLines) * op_.inner;
   }
-  WS_DEVICE static void prefetch(const T* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
   // The next pair is on its way to registers while one is summed, and later ones to L2.
   WS_DEVICE void addPairs(int first, Loaded (&pair)[2], float (&sums)[kPixels]) const {
@@ -165,7 +166,7 @@ class Strip {
       asm("" : "+l"(plane));
       __builtin_assume(__isGlobal(plane));
       if (column + 2 < classes_) loadPair(plane, op_.inner, pair);
-      if (prefetched < prefetchEnd) prefetch(ahead);
+      if (prefetched < prefetchEnd) prefetchToL2(ahead);
       prefetched += 2, ahead += 2 * op_.inner;
       addClass(column, logits[0], sums);
       addClass(column + 1, logits[1], sums);
