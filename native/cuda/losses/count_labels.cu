@@ -25,7 +25,8 @@ WS_DEVICE void forEachLabel(const CountLabels& op, Visit visit) {
   for (int64_t first = head + thread * N; first < end; first += Loads * step) {
     Pack<Label, N> packs[Loads];
 #pragma unroll
-    for (int i = 0; i < Loads; ++i) packs[i] = Pack<Label, N>::load(labels + first + i * step, first + i * step < end ? N : 0);
+    for (int i = 0; i < Loads; ++i)
+      packs[i] = Pack<Label, N>::load(labels + first + i * step, first + i * step < end ? N : 0);
 #pragma unroll
     for (int i = 0; i < Loads * N; ++i) {
       if (first + i / N * step < end) visit(packs[i / N][i % N]);

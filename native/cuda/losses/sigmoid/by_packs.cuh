@@ -70,10 +70,12 @@ struct ByPacks : StagedTile<TileType> {
   WS_DEVICE float solve() const {
     if constexpr (Weighted) {
       // Most tiles lie within a sample, and without class weights they have one weight for all rows.
-      const bool inOneSample = !op.sampleNormalizers || op.sampleOf(tile.firstRow) == op.sampleOf(tile.firstRow + tile.rows - 1);
+      const bool inOneSample =
+          !op.sampleNormalizers || op.sampleOf(tile.firstRow) == op.sampleOf(tile.firstRow + tile.rows - 1);
       const float weight = op.template sampleFactor<float>(tile.firstRow);
       if (inOneSample && !op.weights.values && fabs(weight) < INFINITY)
-        return weight * ByPacks<Tile, Squared, false>{{op, tile, this->layout, this->labels, weight * gradFactor}}.solve();
+        return weight *
+               ByPacks<Tile, Squared, false>{{op, tile, this->layout, this->labels, weight * gradFactor}}.solve();
     }
     tile.fillUnused(convert<T>(-INFINITY));
     float sum = 0;
@@ -178,14 +180,16 @@ struct ByPacks : StagedTile<TileType> {
     const auto [first, end] = tile.classesOf(row);
     const int step = tile.evenClassStep();
     if (step == 1 && end - first >= 2 * N) {
-      const int begin = tile.slotOf(row, first), stop = begin + (end - first), packsFrom = (begin + N - 1) & -N, packsEnd = stop & -N;
+      const int begin = tile.slotOf(row, first), stop = begin + (end - first), packsFrom = (begin + N - 1) & -N,
+                packsEnd = stop & -N;
       T blanks[N];
 #pragma unroll
       for (T& blank : blanks) blank = convert<T>(-INFINITY);
 #pragma unroll 1
       for (int slot = begin + member; slot < packsFrom; slot += members) slots<T>()[slot] = blanks[0];
 #pragma unroll 1
-      for (int slot = packsFrom + member * N; slot < packsEnd; slot += members * N) Pack<T>::of(blanks).storeShared(slots<T>() + slot);
+      for (int slot = packsFrom + member * N; slot < packsEnd; slot += members * N)
+        Pack<T>::of(blanks).storeShared(slots<T>() + slot);
 #pragma unroll 1
       for (int slot = packsEnd + member; slot < stop; slot += members) slots<T>()[slot] = blanks[0];
     } else if (members == 1 && step > 0) {
@@ -200,8 +204,7 @@ struct ByPacks : StagedTile<TileType> {
   }
 
   WS_DEVICE void readWeights(int pack, float (&weights)[N]) const {
-    const int run = tile.runs == 1 ? 0 : tile.tiling.byPitch(pack).quotient,
-              start = pack * N - firstSlotOf(tile, run);
+    const int run = tile.runs == 1 ? 0 : tile.tiling.byPitch(pack).quotient, start = pack * N - firstSlotOf(tile, run);
     // Slots in a margin may take any weight.
     const auto within = [&](int along) { return max(0, min(along, tile.length - 1)); };
     if (tile.tiling.runs == Runs::PerClass && tile.length == tile.pitch * N) {
