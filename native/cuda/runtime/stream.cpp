@@ -13,7 +13,8 @@ namespace {
 constexpr size_t kUploadPiece = 8 << 20, kMaxStagedBytes = size_t(256) << 20;
 // A stream-ordered copy from or to ordinary memory reuses one pinned block of this size.
 constexpr size_t kRelayPiece = 32 << 20;
-constexpr size_t kSmallestScratch = 1 << 16;
+// Enough for a small model's whole step, since a graph also keeps any scratch that its capture outgrew.
+constexpr size_t kSmallestScratch = 1 << 17;
 
 // Holds `stream` until the host has set the word at `gate`. A callback that blocked instead would hold up the
 // callbacks of every other stream.
