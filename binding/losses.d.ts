@@ -15,7 +15,15 @@ export type OutputArguments = [
  * The logits are [rows / inner, classes, inner]. `caller` is the op that a bad label's error names. A gap is the
  * elements left unused after each row.
  */
-type ShapeArguments = [stream: StreamId, caller: number, rows: number, classes: number, inner: number, logitGap: number, gradGap: number];
+type ShapeArguments = [
+  stream: StreamId,
+  caller: number,
+  rows: number,
+  classes: number,
+  inner: number,
+  logitGap: number,
+  gradGap: number,
+];
 type LabelArguments = [
   labels: OptionalSlot,
   ignoreIndex: number | undefined,
@@ -24,12 +32,7 @@ type LabelArguments = [
 ];
 type FocalSettings = [gamma: number, alpha: number | undefined];
 /** There are either `targets` or labels. */
-type SoftmaxArguments = [
-  givenProbabilities: boolean,
-  smoothing: number,
-  logits: Slot,
-  targets: OptionalSlot,
-];
+type SoftmaxArguments = [givenProbabilities: boolean, smoothing: number, logits: Slot, targets: OptionalSlot];
 
 /** Element i has weight number ⌊i / weightRun⌋ mod weightCount. */
 export type PairArguments = [

@@ -99,11 +99,7 @@ for (const [kind, { loss: lossOf, withGrad, reference }] of Object.entries(CLASS
   deviceTest(`${kind}: no layout that a model makes is copied`, (t, device) => {
     const [shape, labels] = [[2, 600, 2, 3], ws.zeros([2, 2, 3], { dtype: 'uint8', device })];
     const channelsLast = (width) => ws.zeros([2, 2, 3, width], { device }).slice(3, 0, 600).permute([0, 3, 1, 2]);
-    for (const logits of [
-      ws.zeros(shape, { device }),
-      channelsLast(600),
-      channelsLast(640),
-    ]) {
+    for (const logits of [ws.zeros(shape, { device }), channelsLast(600), channelsLast(640)]) {
       for (const out of [undefined, logits])
         t.false(nativeCallsOf(() => withGrad(logits, labels, { dim: 1, out })).includes('copy'));
     }

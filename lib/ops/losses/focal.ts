@@ -76,7 +76,14 @@ function labelledSigmoidPass(problem: Classification, gamma: number, alpha: numb
     const labels = call.input(problem.labels, problem.rowStrides);
     const weight = call.input(problem.weight);
     const inPlace = gap > 0 && keepsGaps(x, request, [labels, weight, normalizer]);
-    const results = prepareOutputs(call, layout, x, normalizer, reduced, inPlace ? { ...request, gradInPlace: true } : request);
+    const results = prepareOutputs(
+      call,
+      layout,
+      x,
+      normalizer,
+      reduced,
+      inPlace ? { ...request, gradInPlace: true } : request,
+    );
     native.sigmoidFocalLoss(
       call.stream,
       problem.caller,

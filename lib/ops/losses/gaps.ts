@@ -19,7 +19,13 @@ export function gapBetweenRows({ logits, dim, classes, inner, strides: working }
 }
 
 /** Whether the gradient takes the place of `x`, gaps and all. It can if nothing else that is read lies there. */
-export function keepsGaps(x: View, request: GradRequest | undefined, reads: (View | number | undefined)[]): request is GradRequest {
+export function keepsGaps(
+  x: View,
+  request: GradRequest | undefined,
+  reads: (View | number | undefined)[],
+): request is GradRequest {
   const isApart = (read: View | number | undefined) => typeof read !== 'object' || !overlaps(read, x);
-  return request?.out !== undefined && coincide(request.out, x) && [...reads, request.scale, request.upstream].every(isApart);
+  return (
+    request?.out !== undefined && coincide(request.out, x) && [...reads, request.scale, request.upstream].every(isApart)
+  );
 }

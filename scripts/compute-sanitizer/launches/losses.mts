@@ -77,7 +77,8 @@ function pairs(dtype: ws.DType): void {
     const boxes = make([2, 151, 4], dtype, offset);
     ws.smoothL1Loss(boxes, boxes, { weight: make([2, 151, 1], dtype), normalizer: make([2], 'float32') });
     ws.sigmoidFocalLossWithGrad(boxes, boxes, { normalizer: make([2], 'float32') });
-    for (const labels of ['int8', 'uint8', 'int16', 'int32', 'int64'] as const) ws.countPositives(make([1031], labels, offset), 3);
+    for (const labels of ['int8', 'uint8', 'int16', 'int32', 'int64'] as const)
+      ws.countPositives(make([1031], labels, offset), 3);
     for (const gamma of [2, 1])
       ws.sigmoidFocalLossWithGrad(make([31, 21], dtype, offset), make([31], 'int8'), { gamma, reduction: 'none' });
   }
