@@ -8,7 +8,9 @@ rankTests(ALL_SIZES, {
     await startTraining(world, { timeoutMs: world.shortTimeoutMs });
     const step = ({ trainer }) => trainer.optimizer.step();
     await assertRanksFail(t, world.without(1), step, { code: CODE, message: [naming(1), /step/] });
-    await assertSurvival(t, world.ranks, CODE);
+    await assertSurvival(t, world.without(1), CODE);
+    // Last, so that it has heard of the timeout.
+    await assertSurvival(t, [world.ranks[1]], CODE);
   },
 });
 

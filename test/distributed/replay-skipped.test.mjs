@@ -6,6 +6,8 @@ rankTests(ALL_SIZES, {
     const optimizer = world.size === 2 ? 'FusedAdam' : 'ShardedAdam';
     await startTraining(world, { optimizer, timeoutMs: world.shortTimeoutMs });
     await assertRanksFail(t, world.without(1), replayAndWait, { code: 'ERR_TIMEOUT', message: naming(1) });
-    await assertSurvival(t, world.ranks, 'ERR_TIMEOUT');
+    await assertSurvival(t, world.without(1), 'ERR_TIMEOUT');
+    // Last, so that it has heard of the timeout. A call before that would be a mismatch.
+    await assertSurvival(t, [world.ranks[1]], 'ERR_TIMEOUT');
   },
 });
