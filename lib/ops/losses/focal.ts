@@ -21,7 +21,7 @@ import {
   countLabels,
   expectIgnoreIndex,
 } from './classification.js';
-import { gapBetweenRows, keepsGaps } from './gaps.js';
+import { gapBetweenRows, placeGradient } from './gaps.js';
 import {
   GRAD_OPTIONS,
   type GradOptions,
@@ -75,15 +75,8 @@ function labelledSigmoidPass(problem: Classification, gamma: number, alpha: numb
     const x = call.input(problem.logits, gap > 0 ? problem.logits.strides : problem.strides);
     const labels = call.input(problem.labels, problem.rowStrides);
     const weight = call.input(problem.weight);
-    const inPlace = gap > 0 && keepsGaps(x, request, [labels, weight, normalizer]);
-    const results = prepareOutputs(
-      call,
-      layout,
-      x,
-      normalizer,
-      reduced,
-      inPlace ? { ...request, gradInPlace: true } : request,
-    );
+    const [placed, gradGap] = placeGradient(x, gap, request, [labels, weight, normalizer]);
+    const results = prepareOutputs(call, layout, x, normalizer, reduced, placed);
     native.sigmoidFocalLoss(
       call.stream,
       problem.caller,
@@ -91,7 +84,7 @@ function labelledSigmoidPass(problem: Classification, gamma: number, alpha: numb
       problem.classes,
       problem.inner,
       gap,
-      inPlace ? gap : 0,
+      gradGap,
       slot(x),
       slot(labels),
       problem.ignoreIndex,

@@ -18,14 +18,18 @@ export function gapBetweenRows({ logits, dim, classes, inner, strides: working }
   return pitch > classes && isLaidOut(logits, padded) ? pitch - classes : 0;
 }
 
-/** Whether the gradient takes the place of `x`, gaps and all. It can if nothing else that is read lies there. */
-export function keepsGaps(
+/**
+ * The request, and the gap between the gradient's rows. The gradient takes the place of `x`, gaps and all, if it was
+ * asked to and nothing else that is read lies there.
+ */
+export function placeGradient(
   x: View,
+  gap: number,
   request: GradRequest | undefined,
   reads: (View | number | undefined)[],
-): request is GradRequest {
+): [GradRequest | undefined, number] {
   const isApart = (read: View | number | undefined) => typeof read !== 'object' || !overlaps(read, x);
-  return (
-    request?.out !== undefined && coincide(request.out, x) && [...reads, request.scale, request.upstream].every(isApart)
-  );
+  const keepsGaps =
+    gap > 0 && request?.out && coincide(request.out, x) && [...reads, request.scale, request.upstream].every(isApart);
+  return keepsGaps ? [{ ...request, gradInPlace: true }, gap] : [request, 0];
 }

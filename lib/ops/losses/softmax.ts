@@ -2,7 +2,7 @@
 import { native } from '../../runtime/addon.js';
 import { optionalSlot, slot } from '../../tensor/view.js';
 import { type Classification, countLabels } from './classification.js';
-import { gapBetweenRows, keepsGaps } from './gaps.js';
+import { gapBetweenRows, placeGradient } from './gaps.js';
 import type { Loss, Pass } from './loss.js';
 import { prepareOutputs } from './outputs.js';
 import { stageTargets } from './pair.js';
@@ -30,15 +30,8 @@ export function softmaxLoss(problem: Classification, settings: SoftmaxSettings):
       (settings.meanOverCounted && !soft
         ? countLabels(call, y, { classes, ignoreIndex, weight }, layout.lossDType)
         : rows);
-    const inPlace = gap > 0 && keepsGaps(x, request, [y, weight, normalizer]);
-    const results = prepareOutputs(
-      call,
-      layout,
-      x,
-      normalizer,
-      reduced,
-      inPlace ? { ...request, gradInPlace: true } : request,
-    );
+    const [placed, gradGap] = placeGradient(x, gap, request, [y, weight, normalizer]);
+    const results = prepareOutputs(call, layout, x, normalizer, reduced, placed);
     native.softmaxFocalLoss(
       call.stream,
       problem.caller,
@@ -46,7 +39,7 @@ export function softmaxLoss(problem: Classification, settings: SoftmaxSettings):
       classes,
       problem.inner,
       gap,
-      inPlace ? gap : 0,
+      gradGap,
       settings.givenProbabilities,
       settings.smoothing,
       slot(x),

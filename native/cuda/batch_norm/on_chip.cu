@@ -274,7 +274,7 @@ std::optional<Tiling> tile(const Stream& stream, const ChannelShape& shape, std:
                 __builtin_ctz(width / N),
                 int(tiles),
                 0,
-                int((gpu.sharedBytesPerBlock - sizeof(Shared)) / slotBytes),
+                mostDynamicSharedBytes(stream, sizeof(Shared)) / slotBytes,
                 slotBytes};
   // Every streaming thread gets a row.
   tiling.splits = int(std::min<int64_t>(most, shape.outer / tiling.levels()));
@@ -289,7 +289,7 @@ template <class... Parameters, class... Arguments>
 bool launchCooperatively(Stream& stream, void (*kernel)(Parameters...), const Tiling& tiling,
                          const Arguments&... arguments) {
   const int sharedBytes = tiling.slots * tiling.slotBytes;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sharedBytes));
+  allowSharedBytes(stream, kernel, sharedBytes, sizeof(Shared));
   cudaLaunchAttribute together{};
   together.id = cudaLaunchAttributeCooperative;
   together.val.cooperative = 1;
@@ -310,8 +310,7 @@ bool launchOnChip(Stream& stream, const BatchNormForwardAlone& pass) {
   using namespace on_chip;
   const BatchNormOutput& op = pass.output;
   const auto tiling = tile(stream, op.shape, {op.x, op.out, op.residual}, op.residual ? 2 : 1);
-  // A cumulative average reads the count of batches in many blocks, so none may advance it.
-  if (!tiling || pass.step.layer.momentum < 0) return false;
+  if (!tiling) return false;
   const int64_t count = 2 * tiling->splits * op.shape.channels;
   float2* partials = stream.scratch<float2>(count + tiling->blocks());
   const bool half = op.x.dtype == DType::Float16;

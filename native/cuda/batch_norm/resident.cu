@@ -215,11 +215,9 @@ std::optional<Strips> cutIntoStrips(const Stream& stream, const ChannelShape& sh
 template <class Step, class Op>
 void launchStrips(Stream& stream, void (*kernel)(Step, Op, Strips), const Step& step, const Op& op,
                   const Strips& strips, int arrays) {
-  // The same limit for every launch, since another thread may be about to make one.
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             stream.properties().sharedBytesPerBlock * 3 / 4));
   const Grid grid{op.shape.channels / strips.channels * strips.blocks, strips.threads(),
                   sharedBytesFor(strips, arrays)};
+  allowSharedBytes(stream, kernel, grid.sharedBytes);
   launchClusters(stream, kernel, grid, strips.blocks, step, op, strips);
 }
 
@@ -232,8 +230,7 @@ bool launchResident(Stream& stream, const BatchNormForwardAlone& pass) {
   using namespace resident;
   const BatchNormOutput& op = pass.output;
   const auto strips = cutIntoStrips(stream, op.shape, {op.x, op.out});
-  // A cumulative average reads the count of batches in many blocks, so none may advance it.
-  if (!strips || op.residual || pass.step.layer.momentum < 0) return false;
+  if (!strips || op.residual) return false;
   dispatch(NarrowFloats{}, op.x.dtype,
            [&](auto tag) { launchStrips(stream, forwardResident<WS_TYPE(tag)>, pass.step, op, *strips, 1); });
   return true;

@@ -106,10 +106,11 @@ namespace warpstep {
 
 void BatchNormForwardAlone::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
-  // A cumulative average reads the count of batches in every block, so none may advance it. float64 takes two passes
-  // to sum.
-  if (!Split::suits(output.shape) || step.layer.momentum < 0 || output.residual || output.x.dtype == DType::Float64) {
-    if (launchOnChip(stream, *this) || launchResident(stream, *this)) return;
+  // A cumulative average reads the count of batches in every block, so none of one launch may advance it.
+  const bool mayBeOneLaunch = step.layer.momentum >= 0;
+  // float64 takes two passes to sum.
+  if (!mayBeOneLaunch || !Split::suits(output.shape) || output.residual || output.x.dtype == DType::Float64) {
+    if (mayBeOneLaunch && (launchOnChip(stream, *this) || launchResident(stream, *this))) return;
     moments().runOnCuda(stream);
     return output.runOnCuda(stream);
   }

@@ -269,7 +269,7 @@ void convolveByWinograd(Stream& stream, const Convolution& op) {
   const int64_t stages = int64_t(problem.outputBlocks.divisor) * problem.steps;
   float* weights = stream.scratch<float>(stages * kWeightsPerStage);
   launch(stream, transformWeights, {stages, kOutputs * kDepth}, problem, weights);
-  check(cudaFuncSetAttribute(multiplyTiles, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
+  allowSharedBytes(stream, multiplyTiles, sizeof(Shared), 0);
   launch(stream, multiplyTiles, {problem.blocks(), kBlock, sizeof(Shared)}, problem, weights);
 }
 

@@ -51,6 +51,21 @@ void launch(Stream& stream, void (*kernel)(Parameters...), Grid grid, const Argu
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
+// Enough for the shared memory that a block's reductions declare.
+constexpr int kUsualStaticSharedBytes = 4096;
+
+inline int mostDynamicSharedBytes(const Stream& stream, int staticBytes = kUsualStaticSharedBytes) {
+  return stream.properties().sharedBytesPerBlock - staticBytes;
+}
+
+// A kernel's limit is always raised to the same value, since threads that launch it at the same time share it.
+template <class Kernel>
+void allowSharedBytes(const Stream& stream, Kernel kernel, int bytes, int staticBytes = kUsualStaticSharedBytes) {
+  if (bytes + staticBytes <= kDefaultSharedBytes) return;
+  const int most = mostDynamicSharedBytes(stream, staticBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
+}
+
 // Compiles `fn` for both values of a flag, so that neither version tests it.
 template <class Fn>
 WS_DEVICE void dispatchOnDevice(bool flag, Fn fn) {

@@ -78,18 +78,4 @@ WS_DEVICE T* inPhaseWith(const T* from, uint4* packs) {
   return reinterpret_cast<T*>(reinterpret_cast<char*>(packs) + reinterpret_cast<uintptr_t>(from) % kPackBytes);
 }
 
-// What a block's reductions may declare beside its dynamic shared memory, and what CUDA keeps for it.
-constexpr int kReservedSharedBytes = 4096;
-
-inline int mostDynamicSharedBytes(const Stream& stream) {
-  return stream.properties().sharedBytesPerBlock - kReservedSharedBytes;
-}
-
-// The limit is always raised to the same value, since threads that launch at the same time share it.
-template <class Kernel>
-void allowSharedBytes(const Stream& stream, Kernel kernel, int bytes) {
-  if (bytes > kDefaultSharedBytes - kReservedSharedBytes)
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, mostDynamicSharedBytes(stream)));
-}
-
 }  // namespace warpstep::cuda

@@ -59,15 +59,4 @@ struct RowGroup {
   }
 };
 
-// The most dynamic shared memory that a block of groups can have.
-inline int sharedBytesForRows(const Stream& stream) {
-  return stream.properties().sharedBytesPerBlock - RowGroup::kSharedBytes;
-}
-
-template <class Kernel>
-void allowSharedBytes(const Stream& stream, Kernel kernel, int bytes) {
-  if (bytes > kDefaultSharedBytes - RowGroup::kSharedBytes)
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sharedBytesForRows(stream)));
-}
-
 }  // namespace warpstep::cuda

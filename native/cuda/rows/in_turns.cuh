@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kTurnTileThreads, Body::kInputs == 1 ? 5 : 4)
 // Lets the kernel have the grid's shared memory, and says how many of its blocks the card can hold at once.
 template <class Kernel>
 int64_t residentBlocks(const Stream& stream, Kernel kernel, Grid grid) {
-  allowSharedBytes(stream, kernel, grid.sharedBytes);
+  allowSharedBytes(stream, kernel, grid.sharedBytes, RowGroup::kSharedBytes);
   int each = 1;
   if (grid.blocks > stream.properties().multiprocessors)
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, grid.threads, grid.sharedBytes));
@@ -137,7 +137,7 @@ template <class Body, class BodyFor>
 void launchInTurns(Stream& stream, const RowsOf<Body>& rows, BodyFor bodyFor) {
   using Kept = KeptInSharedMemory<typename Body::Element, Body::kKept, 0>;
   constexpr int V = RowsOf<Body>::V;
-  const int room = sharedBytesForRows(stream);
+  const int room = mostDynamicSharedBytes(stream, RowGroup::kSharedBytes);
   const int64_t packs = rows.packsPerTask();
   int64_t wanted = std::max<int64_t>(divideUp(packs, kUsualPacksInTurn<Body>), rows.template leastThreads<true>());
   // Each access of a warp should touch few cache lines.

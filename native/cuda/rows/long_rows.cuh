@@ -48,7 +48,7 @@ bool tryLongRows(Stream& stream, const Body& body, RowsOf<Body> rows) {
   const int64_t rowBytes = rows.length * sizeof(*rows.out) * Body::kInputs;
   if (rowBytes <= kShortestLongRow * Body::kInputs) return false;
   // Two blocks to a multiprocessor keep its memory busy while either adds up. Larger clusters are slower to schedule.
-  const int room = sharedBytesForRows(stream);
+  const int room = mostDynamicSharedBytes(stream, RowGroup::kSharedBytes);
   const int64_t wanted = divideUp(rowBytes, room / 2 - 2 * RowGroup::kSharedBytes);
   const auto kernel = rows.areInPhase() ? visitLongRows<Body, Packing::InPhase> : visitLongRows<Body, Packing::Shifted>;
   const int portable = mostClusterBlocks(stream);
@@ -56,7 +56,7 @@ bool tryLongRows(Stream& stream, const Body& body, RowsOf<Body> rows) {
     rows.pieceLength = roundUp(divideUp(rows.length, blocks), kPacksPerLine * rows.V);
     const int64_t bytes = (rows.pieceLength * sizeof(*rows.out) + kPackBytes) * Body::kInputs;
     if (bytes > room) return false;
-    allowSharedBytes(stream, kernel, int(bytes));
+    allowSharedBytes(stream, kernel, int(bytes), RowGroup::kSharedBytes);
     // As many threads as leave registers for all the blocks that shared memory has room for.
     const int atOnce = int((room + 2 * RowGroup::kSharedBytes) / (bytes + 2 * RowGroup::kSharedBytes));
     const int warps = 1024 / Body::kLargestGroup * Body::kLargestGroup / kWarp / atOnce;
