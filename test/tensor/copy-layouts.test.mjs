@@ -76,6 +76,16 @@ copyTest('transposes of many tiles, with padding and offsets', PAIRS, [
   { shape: [131, 129], from: { ...TURNED, padding: 13 }, to: { padding: 15 } },
 ]);
 
+copyTest('transposes into long rows that are not whole packs', pairsOf('float16>float16 float32>float32'), [
+  ...[13, 41, 64, 65, 127, 701].map((rows, turn) => ({ shape: [rows, 512 + turn], from: TURNED })),
+  ...[0, 1, 2, 4, 7].map((offset) => ({
+    shape: [47, 1024],
+    from: { ...TURNED, offset },
+    to: { offset, padding: offset },
+  })),
+  { shape: [3, 45, 23, 25], from: { order: [0, 2, 3, 1], padding: 2 } },
+]);
+
 copyTest('transposes with batch dims before, between and after', PAIRS, [
   ...onEitherSide([3, 65, 33], { order: [0, 2, 1] }),
   ...onEitherSide([2, 64, 14, 14], { order: [0, 2, 3, 1] }),

@@ -93,7 +93,9 @@ void warpstep::Copy::runOnCuda(cuda::Stream& stream) const {
   if (copyBySpreading(stream, *this, layout)) return;
   for (int dim = 1; dim < layout.rank && writesRuns && !readsRuns; ++dim) {
     if (layout.strides[kFrom][dim] != 1) continue;
-    if (copyFewChannels(stream, *this, layout, dim) || copyByTiles(stream, *this, layout, dim)) return;
+    if (copyByRaggedTiles(stream, *this, layout, dim) || copyFewChannels(stream, *this, layout, dim) ||
+        copyByTiles(stream, *this, layout, dim))
+      return;
   }
   const auto strided = [&](auto* to, auto* from) {
     constexpr int kLength = kPackBytes / std::max(sizeof *to, sizeof *from);

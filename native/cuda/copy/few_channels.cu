@@ -8,7 +8,7 @@
 namespace warpstep::cuda {
 namespace {
 
-constexpr int64_t kMostChannels = 40, kFewestPixels = 128;
+constexpr int64_t kFewestPixels = 128;
 constexpr int kUnroll = 4;
 
 struct Image {

@@ -6,10 +6,13 @@
 namespace warpstep::cuda {
 
 constexpr int kTo = 0, kFrom = 1;
+// What copyFewChannels takes.
+constexpr int64_t kMostChannels = 40;
 
 // For a copy whose destination is contiguous along dimension 0 and whose source is along `dim`. Each returns false if
 // it has no kernel for the copy.
 bool copyByTiles(Stream& stream, const Copy& copy, const Layout<2>& layout, int dim);
+bool copyByRaggedTiles(Stream& stream, const Copy& copy, const Layout<2>& layout, int dim);
 bool copyFewChannels(Stream& stream, const Copy& copy, const Layout<2>& layout, int dim);
 
 // For rows that are not whole packs, if the destination is contiguous and no bits change. Returns false otherwise.
