@@ -31,8 +31,10 @@ export function classLosses(cases: CaseBuilder) {
     for (const item of [SEGMENTATION, [21, 513, 513], [150, 128, 128]]) add(cases.batchOf(item), 'dim 1', { dim: 1 });
     add(cases.batchOf(SEGMENTATION), 'dim 1, ignoreIndex', { dim: 1, ignoreIndex: 3 }, { dtype: 'uint8' });
     add(cases.batchOf(SEGMENTATION, { order: CHANNELS_LAST }), 'dim 1 channels-last', { dim: 1 });
-    const soft = cases.batchOf([usual]);
-    add(soft, 'soft targets', {}, { shape: soft.shape, dtype: soft.dtype, values: 'probabilities', constant: true });
+    for (const item of [[usual], [cases.between(2, 200)], SEGMENTATION]) {
+      const logits = cases.batchOf(item);
+      add(logits, 'soft targets', { dim: 1 }, { ...logits, values: 'probabilities', constant: true });
+    }
     add(cases.batchOf([usual], { bad: 'all' }), 'all NaN');
     add(cases.batchOf([usual]), 'bad labels', {}, { bad: 'all' });
     if (op !== 'crossEntropy') add(cases.batchOf([usual]), 'gamma 1.5, no alpha', { gamma: 1.5, alpha: null });

@@ -65,6 +65,24 @@ for (const dtype of FLOAT_DTYPES) {
     }
   });
 
+  deviceTest(`${dtype}: soft and weighted targets on planes and on few classes, in many tiles`, async (t, device) => {
+    const smoothing = { labelSmoothing: 0.1, reduction: 'sum' };
+    for (const shape of [
+      { classes: 2, inner: 18_001 },
+      { classes: 19, inner: 264 },
+      { classes: 150, inner: 65 },
+      { classes: 2000, inner: 3 },
+      { classes: 5, outer: 401, inner: 7 },
+      ...[2, 10, 16, 21, 32, 48, 101].map((classes) => ({ layout: 'rows', classes, inner: 135 })),
+      { layout: 'rows', classes: 4, inner: 20_001 },
+    ]) {
+      const sample = { ...shape, dtype };
+      await checkClassLoss(t, 'crossEntropy', device, { ...sample, soft: dtype, inPlace: true });
+      await checkClassLoss(t, 'crossEntropy', device, { ...sample, options: smoothing, weighted: true, offset: 1 });
+      await checkClassLoss(t, 'softmax', device, { ...sample, options: UNREDUCED, soft: 'float32', weighted: true });
+    }
+  });
+
   deviceTest(`${dtype}: a confident, masked row keeps its accuracy against soft targets`, async (t, device) => {
     for (const [classes, top] of [
       [67, 66],

@@ -135,10 +135,15 @@ struct Pack {
   }
 
   WS_DEVICE void storeShared(T* to) const {
-    static_assert(kBytes == kPackBytes);
-    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(unsigned(__cvta_generic_to_shared(to))),
-                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                 : "memory");
+    static_assert(kAccessBytes == kPackBytes);
+#pragma unroll
+    for (int i = 0; i < kAccesses; ++i) {
+      const uint32_t* const from = words + i * kAccessWords;
+      asm volatile(
+          "st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(unsigned(__cvta_generic_to_shared(to)) + i * kPackBytes),
+          "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+          : "memory");
+    }
   }
 
  private:

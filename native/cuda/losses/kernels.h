@@ -8,6 +8,7 @@ namespace warpstep::cuda {
 // Each returns false, having launched nothing, if the problem does not suit it.
 bool launchOnShortRows(Stream& stream, const SoftmaxFocal& op);
 bool launchOnPlanes(Stream& stream, const SoftmaxFocal& op);
+bool launchOnSoftTiles(Stream& stream, const SoftmaxFocal& op);
 bool launchOnSoftRows(Stream& stream, const SoftmaxFocal& op);
 
 // Takes any problem.

@@ -36,15 +36,17 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
 }  // namespace
 
 void launchSoftTargets(Stream& stream, const SoftmaxFocal& op) {
-  if (launchOnSoftRows(stream, op)) return;
+  if (launchOnSoftTiles(stream, op) || launchOnSoftRows(stream, op)) return;
   // Along planes, a team of a warp's size still leaves 16 neighbouring rows to make up each access.
   const int teamShift = shiftToSplit(op.classes, kClassesPerThread, op.inner > 1 ? kWarp : kThreads);
   const GridTotal total(stream,
                         cappedBlocks(stream, divideUp(op.rows, kThreads >> teamShift), kBlocksPerMultiprocessor));
   dispatch(Floats{}, op.logits.dtype, [&](auto tag) {
     using T = WS_TYPE(tag);
+    // Narrow logits seldom come here, so they share the general form, which keeps the addon small.
+    constexpr SoftLoss kForCrossEntropy = sizeof(T) == 8 ? SoftLoss::CrossEntropy : SoftLoss::Focal;
     const auto kernel =
-        op.isCrossEntropy() ? solveSoftTargets<T, SoftLoss::CrossEntropy> : solveSoftTargets<T, SoftLoss::Focal>;
+        op.isCrossEntropy() ? solveSoftTargets<T, kForCrossEntropy> : solveSoftTargets<T, SoftLoss::Focal>;
     launch(stream, kernel, {total.blocks, kThreads}, op, teamShift, total);
   });
   if (op.reduced) total.finish(stream, static_cast<const LossOutputs&>(op));

@@ -1,12 +1,12 @@
 // The softmax focal loss on logits such as [N, C, H, W], where each class is a plane and a row is a pixel. Its labels
 // may be smoothed.
 //
-// A block stages a tile in shared memory: a stretch of each plane of one image, or several small images whole. The
-// stretches lie a pitch apart that keeps each as far into a pack as it was, so global accesses are full packs whatever
-// the planes' size. Neighbouring threads then take neighbouring pixels, or pairs of them, and turn them into their
-// gradient where they lie. Where a tile has fewer pixels than threads, a team shares each, taking classes in turn.
-#include "cuda/kernel/divider.cuh"
+// A block stages a tile of pixel_tiles.cuh in shared memory. Its stretches lie a pitch apart that keeps each as far
+// into a pack as it was, so global accesses are full packs whatever the planes' size. Neighbouring threads then take
+// neighbouring pixels, or pairs of them, and turn them into their gradient where they lie. Where a tile has fewer
+// pixels than threads, a team shares each, taking classes in turn.
 #include "cuda/losses/labelled_row.cuh"
+#include "cuda/losses/pixel_tiles.cuh"
 #include "cuda/losses/row_pieces.cuh"
 #include "cuda/losses/row_tiles.cuh"
 #include "cuda/losses/team.cuh"
@@ -17,37 +17,18 @@ namespace {
 constexpr int kThreads = 128, kLineShift = 3;
 static_assert(1 << kLineShift == kPacksPerLine);
 
-struct Tiling {
-  // The pixels of a full tile, and the elements from a class to the next in it.
-  int width, pitch;
-  bool wholeImages, plain, smoothed;
+struct Tiling : PixelTiling {
+  // The elements from a class to the next in a tile.
+  int pitch;
+  bool plain, smoothed;
   // 2^teamShift threads share a pixel, and 2^storeShift threads store a stretch.
   int teamShift, storeShift;
   int logitPacks, labelBytes;
-  int64_t tiles;
-  Divider<int64_t> byTilesPerImage;
   Divider<int> byPitch;
 };
 
-struct Tile {
-  int64_t firstRow, firstLogit;
-  int pixels;
-  // Whole images are one stretch.
-  int stretches, stretchLength;
-
-  WS_DEVICE Tile(const SoftmaxFocal& op, const Tiling& tiling, int64_t index) {
-    if (tiling.wholeImages) {
-      firstRow = index * tiling.width, firstLogit = firstRow * op.classes;
-      pixels = int(std::min<int64_t>(tiling.width, op.rows - firstRow));
-      stretches = 1, stretchLength = pixels * int(op.classes);
-    } else {
-      const auto [image, place] = tiling.byTilesPerImage(index);
-      const int64_t firstPixel = place * tiling.width;
-      firstRow = image * op.inner + firstPixel, firstLogit = image * op.inner * op.classes + firstPixel;
-      pixels = int(std::min<int64_t>(tiling.width, op.inner - firstPixel));
-      stretches = int(op.classes), stretchLength = pixels;
-    }
-  }
+struct Tile : PixelTile {
+  using PixelTile::PixelTile;
 
   // Calls move(place in global memory, place in the tile, lane, lanes) for the stretches of this thread's group.
   template <class T, class Move>
@@ -201,8 +182,7 @@ __global__ void __launch_bounds__(kThreads, blocksAtOnce(sizeof(T) == 8 ? 4 : 9,
       const int pixel = exists ? wanted : 0;
       int32_t labels[N];
       readLabels(op, stagedLabels, tiling.labelBytes, pixel, tile.firstRow, exists, labels);
-      // The quotient is the pixel's image within the tile.
-      T* const x = staged + pixel + tiling.byPitch(pixel).quotient * tiling.pitch * (int(op.classes) - 1);
+      T* const x = staged + placeOfPixel(op, tiling.byPitch, pixel);
       sum += solvePixels<InTeams>(op, tiling, team, x, tile.firstRow + pixel, exists, labels, gradFactor);
     }
     __syncthreads();
@@ -218,24 +198,20 @@ __global__ void __launch_bounds__(kThreads, blocksAtOnce(sizeof(T) == 8 ? 4 : 9,
 // For tiles of up to `width` pixels, a power of two, of which a thread takes `pixelsAtOnce`.
 Tiling tilingOf(const SoftmaxFocal& op, int width, int pixelsAtOnce) {
   const int size = sizeOf(op.logits.dtype), packLength = kPackBytes / size;
-  Tiling tiling{};
-  tiling.wholeImages = op.inner <= width;
+  Tiling tiling{PixelTiling(op, width)};
   tiling.plain = op.reduced && isPlain(op), tiling.smoothed = isSmoothed(op);
   tiling.teamShift = shiftToSplit(kThreads * pixelsAtOnce, width, kThreads);
   tiling.labelBytes = sizeOf(op.labels.values.dtype);
   if (tiling.wholeImages) {
-    tiling.pitch = int(op.inner), tiling.width = width - width % tiling.pitch;
+    tiling.pitch = int(op.inner);
     tiling.storeShift = __builtin_ctz(kThreads);
     tiling.logitPacks = stagedPacks(op.classes * tiling.width * size);
-    tiling.tiles = divideUp(op.rows, tiling.width);
   } else {
     // The packs that cover misaligned stretches must not overlap.
     const int skew = int(op.inner % packLength);
-    tiling.width = width, tiling.pitch = skew == 0 && isAligned(op.logits.data) ? width : width + packLength + skew;
+    tiling.pitch = skew == 0 && isAligned(op.logits.data) ? width : width + packLength + skew;
     tiling.storeShift = std::max(shiftToSplit(width / packLength, 4), kLineShift);
     tiling.logitPacks = stagedPacks(op.classes * tiling.pitch * size);
-    tiling.byTilesPerImage = Divider<int64_t>(divideUp(op.inner, width));
-    tiling.tiles = op.rows / op.inner * tiling.byTilesPerImage.divisor;
   }
   tiling.byPitch = Divider<int>(tiling.pitch);
   return tiling;
@@ -244,16 +220,12 @@ Tiling tilingOf(const SoftmaxFocal& op, int width, int pixelsAtOnce) {
 template <class T, int N>
 bool launchTiles(Stream& stream, const SoftmaxFocal& op) {
   // Tuned on an H200.
-  constexpr int kTileBytes = 26 * 1024, kMostTileBytes = 44 * 1024, kLeastStretchBytes = 64,
-                kBlocksPerMultiprocessor = 48;
+  constexpr int kTileBytes = 26 * 1024, kMostTileBytes = 44 * 1024, kBlocksPerMultiprocessor = 48;
   const int64_t pixelBytes = op.classes * sizeof(T) + sizeOf(op.labels.values.dtype);
-  // Narrower tiles spread a small problem over more blocks.
   // Teams cost more than larger tiles do.
   const int64_t fitting =
-                    std::max(kTileBytes / pixelBytes, std::min<int64_t>(kMostTileBytes / pixelBytes, kThreads * N)),
-                spreading = std::max<int64_t>(op.rows / (2 * stream.properties().multiprocessors), kWarp);
-  const int widest = powerOfTwoAtLeast(std::min(fitting, spreading) / 2 + 1, kLeastStretchBytes / sizeof(T), 2048);
-  for (int width = widest; width >= kPackLength<T>; width /= 2) {
+      std::max(kTileBytes / pixelBytes, std::min<int64_t>(kMostTileBytes / pixelBytes, kThreads * N));
+  for (int width = widestTile(stream, op, fitting); width >= kPackLength<T>; width /= 2) {
     if (width * pixelBytes > mostDynamicSharedBytes(stream)) continue;
     const Tiling tiling = tilingOf(op, width, N);
     const int sharedBytes = (tiling.logitPacks + stagedPacks(tiling.width * tiling.labelBytes)) * kPackBytes;

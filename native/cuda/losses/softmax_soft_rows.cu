@@ -8,6 +8,7 @@
 #include "cuda/kernel/total.cuh"
 #include "cuda/losses/powers.cuh"
 #include "cuda/losses/row_pieces.cuh"
+#include "cuda/losses/row_tiles.cuh"
 #include "cuda/losses/team.cuh"
 
 namespace warpstep::cuda {
@@ -22,6 +23,8 @@ struct Plan {
   int logitPacks, targetPacks;
   // The weights come before those.
   int weightPacks;
+  // Whether the gradient replaces the staged logits, for the warp to store. Small teams would write parts of lines.
+  bool stagesGradient;
 };
 
 // The threads of a block that share a row. More than a warp of them are the whole block.
@@ -98,7 +101,9 @@ class StagedClasses {
         firstClass_(plan.split.firstClass()),
         count_(team.index < rows ? plan.split.ownClasses(op) : 0),
         grad_(op.gradOf<T>(row * op.classes + firstClass_, row)),
-        cut_(!kAligned && op.grad ? grad_ : op.logitsOf<T>(row * op.classes + firstClass_, row), count_) {
+        stagesGradient_(plan.stagesGradient),
+        cut_(!kAligned && op.grad && !stagesGradient_ ? grad_ : op.logitsOf<T>(row * op.classes + firstClass_, row),
+             count_) {
     const int length = plan.split.ownClasses(op), own = min(team.index, rows - 1) * length;
     uint4* const room = dynamicShared() + plan.weightPacks +
                         (team.size > kWarp ? 0 : threadIdx.x / kWarp) * (plan.logitPacks + plan.targetPacks);
@@ -117,6 +122,7 @@ class StagedClasses {
     };
     const int64_t start = firstRow * op.classes + firstClass_;
     logits_ = reinterpret_cast<const T*>(fetch(op.logitsOf<T>(start, firstRow), sizeof(T), room));
+    if (stagesGradient_) grad_ = const_cast<T*>(logits_);
     const int targetBytes = kAligned ? sizeof(T) : plan.targetBytes;
     if (hasTargets())
       targets_ = fetch(op.targets.as<char>() + start * targetBytes, targetBytes, room + plan.logitPacks);
@@ -166,9 +172,20 @@ class StagedClasses {
                  float grads[N];
 #pragma unroll
                  for (int j = 0; j < N; ++j) grads[j] = gradientOf(x[j], targets[j], false);
-                 const Pack<T> packed = Pack<T>::of(grads);
-                 (ignored_ ? Pack<T>{} : packed).store(grad_ + cut_.head + pack * N);
+                 const Pack<T> computed = Pack<T>::of(grads), packed = ignored_ ? Pack<T>{} : computed;
+                 if (stagesGradient_)
+                   packed.storeShared(grad_ + cut_.head + pack * N);
+                 else
+                   packed.store(grad_ + cut_.head + pack * N);
                });
+  }
+
+  // The whole warp calls it, once its teams have staged the gradients of their `rows` rows.
+  WS_DEVICE void storeStagedGradient(int64_t firstRow, int rows) const {
+    const int classes = int(op_.classes);
+    __syncwarp();
+    storeTile(op_.grad.as<T>() + firstRow * classes, logits_ - int(row - firstRow) * classes, rows * classes,
+              threadIdx.x % kWarp);
   }
 
  private:
@@ -237,7 +254,8 @@ class StagedClasses {
   // These point at the piece's first class: in shared memory, if it is staged.
   const T* logits_;
   const char* targets_ = nullptr;
-  T* const grad_;
+  T* grad_;
+  const bool stagesGradient_;
   const PackCut<T> cut_;
   int labelColumn_;
   bool ignored_;
@@ -267,6 +285,7 @@ __global__ void __launch_bounds__(kMostThreads, 2) softmaxSoftRows(SoftmaxFocal 
     StagedClasses<T, How, Loss != SoftLoss::Squared> classes(op, plan, team, first, rows);
     sum +=
         kSumScale<float> * SoftTargetRow<T, float, Loss, decltype(classes)>(op, classes).solve(classes.row, gradFactor);
+    if (plan.stagesGradient) classes.storeStagedGradient(first, rows);
     team.sync();  // before the next rows are staged over these
   }
   if (op.reduced) total.add(op, sum);
@@ -319,11 +338,12 @@ bool launchOnSoftRows(Stream& stream, const SoftmaxFocal& op) {
   const int teamShift = std::max(shiftToSplit(pieceBytes, kBytesPerThread, kMostThreads), __builtin_ctz(smallestTeam));
   const int size = 1 << teamShift, threads = size > kWarp ? size : kThreadsOfGroups, teams = threads / size;
   const int rowsAtOnce = std::max(kWarp / size, 1);
-  Plan plan{split, teamShift, targetBytes, 0, 0, 0};
+  Plan plan{split, teamShift, targetBytes, 0, 0, 0, false};
   if (pieceBytes + int64_t(split.length) * weightBytes + 4 * kPackBytes <= mostDynamicSharedBytes(stream)) {
     plan.logitPacks = stagedPacks(rowsAtOnce * split.length * logitBytes);
     plan.targetPacks = stagedPacks(rowsAtOnce * split.length * targetBytes);
     plan.weightPacks = int(divideUp(split.length * weightBytes, kPackBytes));
+    plan.stagesGradient = op.grad && size < kPacksPerLine;
   }
   const int sharedBytes = (plan.weightPacks + teams / rowsAtOnce * (plan.logitPacks + plan.targetPacks)) * kPackBytes;
   const GridTotal total(

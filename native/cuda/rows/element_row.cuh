@@ -90,14 +90,7 @@ class ElementRow {
     constexpr int V = kPackLength<T>;
     const auto pack = Pack<T, N>::of(values);
     if constexpr (kAlone && N >= V) {
-      if (length_ == N) {
-#pragma unroll
-        for (int i = 0; i < N / V; ++i) {
-          const uint32_t* words = pack.words + 4 * i;
-          Pack<T>{{words[0], words[1], words[2], words[3]}}.storeShared(row + i * V);
-        }
-        return;
-      }
+      if (length_ == N) return pack.storeShared(row);
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) {
