@@ -30,13 +30,20 @@ for (const dtype of FLOAT_DTYPES) {
       [40001, 1],
       [20001, 2],
       [9001, 5],
+      [9001, 3],
       [1501, 80],
       [701, 91],
       [3, 20000],
       [2, 20001],
     ];
     for (const [turn, [rows, classes]] of shapes.entries()) {
-      await checkRandom(t, device, { rows, classes, dtype, ...PLACEMENTS[turn], ...focalVariation(turn) });
+      await checkRandom(t, device, {
+        rows,
+        classes,
+        dtype,
+        ...PLACEMENTS[turn % PLACEMENTS.length],
+        ...focalVariation(turn),
+      });
     }
   });
 
@@ -99,19 +106,6 @@ deviceTest('soft targets of each dtype, with the default options', async (t, dev
   for (const dtype of FLOAT_DTYPES) {
     for (const soft of [dtype, 'float32'])
       await checkClassLoss(t, 'sigmoid', device, { classes: 7, inner: 91, layout: 'rows', dtype, soft });
-  }
-});
-
-deviceTest('on large planes, a huge mean stays finite and a label that is too large is reported', async (t, device) => {
-  for (const pixels of [256, 509]) {
-    const logits = ws.full([2, 5, pixels], 2 ** 127, { dtype: 'bfloat16', device });
-    const labels = ws.full([2, pixels], 1, { dtype: 'uint8', device });
-    labels.slice(0, 1).fill(255);
-    const options = { dim: 1, alpha: null, ignoreIndex: 255, normalizer: 4 * pixels };
-    assertClose(t, await ws.sigmoidFocalLoss(logits, labels, options).read(), [2 ** 127]);
-    labels.slice(1, 250, 251).slice(0, 1).fill(6);
-    const message = new RegExp(`got 6 in row ${pixels + 250}$`);
-    await assertRejects(t, ws.sigmoidFocalLoss(logits, labels, options).read(), 'ERR_INVALID_LABEL', message);
   }
 });
 

@@ -33,6 +33,7 @@ function planesAndTargets(dtype: ws.DType): void {
     [40, 36],
     [150, 5],
     [1025, 2],
+    [2000, 2],
   ]) {
     const [logits, labels] = [make([2, classes, pixels], dtype), make([2, pixels], 'int64')];
     for (const reduction of ['mean', 'none'] as const) {
@@ -40,7 +41,8 @@ function planesAndTargets(dtype: ws.DType): void {
       ws.softmaxFocalLossWithGrad(logits, labels, { dim: 1, reduction });
     }
     ws.crossEntropyWithGrad(logits, logits, { dim: 1 });
-    ws.softmaxFocalLossWithGrad(logits, logits, { dim: 1 });
+    for (const gamma of [2, 1]) ws.softmaxFocalLossWithGrad(logits, logits, { dim: 1, gamma });
+    ws.crossEntropyWithGrad(logits, labels, { dim: 1, labelSmoothing: 0.1, weight: make([classes], dtype) });
   }
   for (const classes of [5, 600, 1101]) {
     const [padded, labels] = [make([3, classes + 8], dtype).slice(1, 8), make([3], 'int32')];
@@ -56,7 +58,7 @@ function planesAndTargets(dtype: ws.DType): void {
 function softmaxTiles(dtype: ws.DType): void {
   for (const pixels of [18_001, 18_002])
     ws.crossEntropyWithGrad(make([2, 2, pixels], dtype), make([2, pixels], 'uint8'), { dim: 1 });
-  for (const classes of [24, 203, 5001, 20_008, 240_001]) {
+  for (const classes of [24, 45, 203, 5001, 20_008, 240_001]) {
     const logits = make([classes > 5000 ? 2 : 9, classes], dtype);
     for (const weight of [undefined, make([classes], 'float32')])
       ws.crossEntropyWithGrad(logits, make([logits.shape[0]], 'int32'), { labelSmoothing: 0.1, weight });
@@ -94,6 +96,8 @@ function sigmoidTiles(dtype: ws.DType): void {
     }
     ws.sigmoidFocalLossWithGrad(logits, labels, { dim: 1, reduction: 'none', gradOutput: logits });
     ws.sigmoidFocalLoss(logits.fill(Infinity), labels, { dim: 1 });
+    // Enough 16-bit logits for the table.
+    if (dtype === 'float16') ws.sigmoidFocalLoss(make([2, 4700, pixels], dtype), labels, { dim: 1 });
   }
 }
 

@@ -4,9 +4,11 @@
 //      negative are 0. Ignored rows are filled with -∞ too.
 //   2. Threads take the tile's 16-byte packs in turn, and treat every element as a negative.
 //   3. Each positive's gradient is put over the 0 that step 2 left for it.
+// With very few classes, solving each positive twice costs more than it saves. Step 1 then only marks it for step 2.
 #pragma once
 
 #include "cuda/losses/sigmoid/box_tile.cuh"
+#include "cuda/losses/sigmoid/flat_tile.cuh"
 #include "cuda/losses/sigmoid/pair_compare.cuh"
 
 namespace warpstep::cuda::sigmoid {
@@ -63,6 +65,9 @@ struct ByPacks : StagedTile<TileType> {
   static constexpr int N = kPackLength<T>, kBlocksAtOnce = 7;
   // Only float16 losses are too small for their sum to overflow.
   static constexpr bool kMayOverflow = !std::is_same_v<T, Half>;
+  static constexpr bool kMayMark = std::is_same_v<Tile, FlatTile<T>> && sizeof(T) == 2;
+  static constexpr int kMostToMark = 4;
+  static_assert(kMostToMark <= sizeof(PositiveNote<T>));
   // What step 2 multiplies each loss by. The loop without a gradient cannot spare an instruction for that.
   template <bool WithGrad>
   static constexpr float kScale = Weighted || (WithGrad && kMayOverflow) ? kSumScale<float> : 1;
@@ -78,13 +83,19 @@ struct ByPacks : StagedTile<TileType> {
                ByPacks<Tile, Squared, false>{{op, tile, this->layout, this->labels, weight * gradFactor}}.solve();
     }
     tile.fillUnused(convert<T>(-INFINITY));
+    const bool marking = kMayMark && op.grad && op.classes <= kMostToMark;
+    if (marking) clearMarks();
     float sum = 0;
     if (int(threadIdx.x / kWarp * kWarp) < tile.rows) {
       unsigned ignored = 0;
-      sum = Weighted || op.grad ? solvePositives<true>(ignored) : solvePositives<false>(ignored);
+      if (marking)
+        markPositives(ignored);
+      else
+        sum = Weighted || op.grad ? solvePositives<true>(ignored) : solvePositives<false>(ignored);
       blankRows(ignored);
     }
     __syncthreads();
+    if (marking) return solveMarked();
     if (!op.grad) {
       const float negatives = solveNegatives<false>();
       // A sum that overflowed is done again by the other loop.
@@ -116,11 +127,54 @@ struct ByPacks : StagedTile<TileType> {
     return reinterpret_cast<float*>(sharedPacks() + this->layout.weights)[row + unsigned(row) / kWarp];
   }
 
+  WS_DEVICE StagedLabels ownLabels() const {
+    return {this->labels + threadIdx.x * this->layout.labelBytes, op.labels.values.dtype, this->layout.labelBytes};
+  }
+
+  // A byte for each slot, in place of the notes.
+  WS_DEVICE uint8_t* marks() const { return reinterpret_cast<uint8_t*>(notes()); }
+
+  WS_DEVICE void clearMarks() const {
+#pragma unroll 1
+    for (int pack = threadIdx.x; pack < divideUp(tile.pitch * N, kPackBytes); pack += kThreads)
+      Pack<uint8_t>{}.storeShared(marks() + pack * kPackBytes);
+    __syncthreads();
+  }
+
+  WS_DEVICE void markPositives(unsigned& ignored) const {
+    StagedLabels staged = ownLabels();
+    unsigned bit = 1;
+#pragma unroll 4
+    for (int row = threadIdx.x; row < tile.rows; row += kThreads, bit *= 2) {
+      const int64_t label = staged.next(kThreads);
+      const bool counts = op.labels.counts(label);
+      if (!counts) ignored |= bit;
+      if (counts & tile.holds(row, int32_t(label))) marks()[tile.slotOf(row, int32_t(label))] = 1;
+    }
+  }
+
+  WS_DEVICE float solveMarked() const {
+    float sum = 0;
+#pragma unroll 1
+    for (int pack = threadIdx.x; pack < tile.pitch; pack += kThreads) {
+      float values[N];
+      Pack<T>::load(slots<T>() + pack * N).widen(values);
+      const auto positives = Pack<uint8_t, N>::load(marks() + pack * N);
+#pragma unroll
+      for (int j = 0; j < N; ++j) {
+        const auto term = op.template solveElement<Squared>(values[j], positives[j] != 0, 1.f, gradFactor);
+        sum += kSumScale<float> * term.loss;
+        values[j] = term.slope;
+      }
+      Pack<T>::of(values).storeShared(slots<T>() + pack * N);
+    }
+    return sum;
+  }
+
   // Step 1, but for the rows to ignore: bit k of `ignored` is set for this thread's k-th row.
   template <bool MayHaveGrad>
   WS_DEVICE float solvePositives(unsigned& ignored) const {
-    StagedLabels staged(this->labels + threadIdx.x * this->layout.labelBytes, op.labels.values.dtype,
-                        this->layout.labelBytes);
+    StagedLabels staged = ownLabels();
     float sum = 0;
     unsigned bit = 1;
 #pragma unroll 1

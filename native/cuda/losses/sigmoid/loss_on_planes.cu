@@ -1,22 +1,19 @@
-// The reduced sigmoid focal loss of 16-bit logits such as [N, C, H, W], with no gradient. That is bound by instructions
-// alone, and tiles.cu spends too many on finding each pixel's place in a tile.
+// The reduced sigmoid focal loss of many 16-bit logits such as [N, C, H, W], with no gradient. Its arithmetic alone
+// takes longer than the bus, so each multiprocessor has one block, which looks losses up in a table.
 //
-// A warp takes a strip of 256 pixels through up to 50 classes. A lane keeps eight pixels' labels and sums in registers:
-// neighbours if one aligned access loads them, and otherwise pixels a warp apart. It adds every element but the label's
-// as a negative, and then reads the positives again, from cache.
-#include "cuda/kernel/divider.cuh"
-#include "cuda/kernel/pack.cuh"
-#include "cuda/kernel/prefetch.cuh"
-#include "cuda/kernel/total.cuh"
+// A warp takes a strip of 256 pixels through some of the classes. A lane has eight of the pixels: neighbours if one
+// aligned access loads them, and otherwise pixels a warp apart. It sets each pixel's positive aside until the end.
 #include "cuda/losses/sigmoid/loss_on_planes.h"
+
+#include "cuda/kernel/divider.cuh"
+#include "cuda/kernel/total.cuh"
+#include "cuda/losses/sigmoid/loss_table.cuh"
 #include "cuda/losses/sigmoid/pair_compare.cuh"
 
 namespace warpstep::cuda::sigmoid {
 namespace {
 
-constexpr int kThreads = 128, kPixels = 8, kStripPixels = kWarp * kPixels;
-// The cache lines of a strip in one class, and so the classes that a warp prefetches by one instruction.
-constexpr int kLines = kWarp / kPacksPerLine, kClassesAhead = kWarp / kLines;
+constexpr int kThreads = 1024, kWarps = kThreads / kWarp, kPixels = 8, kStripPixels = kWarp * kPixels;
 
 struct Strips {
   int count, classesEach;
@@ -24,7 +21,7 @@ struct Strips {
   Divider<int32_t> byClassParts, byPixelParts;
 };
 
-template <class T, bool Squared, bool Packed>
+template <class T, bool Packed>
 class Strip {
  public:
   WS_DEVICE Strip(const SigmoidFocal& op, const Strips& strips, int index) : op_(op) {
@@ -37,47 +34,39 @@ class Strip {
     firstClass_ = classPart * strips.classesEach;
     classes_ = min(strips.classesEach, int(op.classes) - firstClass_);
     row_ = sample * op.inner + pixel;
-    logits_ = op.logits.as<T>() + ((sample * op.classes + firstClass_) * op.inner + pixel);
+    logits_ = op.logits.as<char>() + ((sample * op.classes + firstClass_) * op.inner + pixel) * sizeof(T);
+    // Or the compiler works it out again for every class.
+    asm("" : "+l"(logits_));
   }
 
   // Returns this lane's loss times kSumScale.
   WS_DEVICE float solve() {
-    // Classes are taken in pairs, after an odd one.
-    const int odd = classes_ % 2;
-    Loaded single, pair[2];
-    load(logits_, single);
-    // If the strip has only one class, this reads it again.
-    loadPair(logits_ + min(odd, classes_ - 1) * op_.inner, classes_ > 1 ? op_.inner : 0, pair);
-    if (int(threadIdx.x % kWarp / kLines) < classes_) prefetchToL2(lineOf(0));
     readLabels();
-    float negatives[kPixels] = {}, negative = 0, positive = 0;
-    if (odd) addClass(0, widen(single), negatives);
-    addPairs(odd, pair, negatives);
-
-    const unsigned planeBytes = unsigned(op_.inner) * sizeof(T);
-    float positives[kPixels];
+    Pack<T> positives;
 #pragma unroll
-    for (int j = 0; j < kPixels; ++j) {
-      const char* plane = reinterpret_cast<const char*>(logits_) + uint64_t(unsigned(columnOf(j))) * planeBytes;
-      positives[j] = columnOf(j) < classes_ ? convert<float>(reinterpret_cast<const T*>(plane)[j * kStep]) : INFINITY;
+    for (uint32_t& pair : positives.words) pair = kLossless ^ kSigns;
+    float negative = 0;
+#pragma unroll 1
+    for (int first = 0; first < classes_; first += kBatch) {
+      Loaded batch[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) load(min(first + i, classes_ - 1), batch[i]);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i < classes_) negative += LossTable<T>::sum(takeNegatives(first + i, batch[i], positives));
+      }
     }
 #pragma unroll
-    for (int j = 0; j < kPixels; ++j) {
-      if (columnOf(j) != kIgnored) negative += negatives[j];
-      positive += sigmoidFocalTerm<Squared>(-positives[j], positives[j] < 0, op_).loss;
-    }
-    if (Packed && ownFrom_ > 0) return 0;
-    if (negative == INFINITY || positive == INFINITY) return solveWithoutOverflow();
-    return kSumScale<float> * negative * op_.negativeAlpha.narrow + kSumScale<float> * positive * op_.alpha.narrow;
+    for (uint32_t& pair : positives.words) pair ^= kSigns;
+    return negative * op_.negativeAlpha.narrow + LossTable<T>::sum(positives) * op_.alpha.narrow;
   }
 
  private:
-  static constexpr int kStep = Packed ? 1 : kWarp;
-  using Loaded = std::conditional_t<Packed, Pack<T>, T[kPixels]>;
+  static constexpr int kStep = Packed ? 1 : kWarp, kBatch = Packed ? 4 : 2;
+  static constexpr uint32_t kLossless = LossTable<T>::kLossless, kSigns = 0x8000 * kBothHalves;
   // In place of the label's column among this strip's classes.
-  static constexpr int kElsewhere = 0xfe, kIgnored = 0xff;
-
-  WS_DEVICE int columnOf(int j) const { return columns_[j]; }
+  static constexpr unsigned kElsewhere = 0xff;
+  using Loaded = std::conditional_t<Packed, Pack<T>, T[kPixels]>;
 
   WS_DEVICE void readLabels() {
     int64_t labels[kPixels] = {};
@@ -85,18 +74,16 @@ class Strip {
 #pragma unroll
       for (int j = 0; j < kPixels; ++j) labels[j] = (op_.labels.values.as<decltype(zero)>() + row_)[j * kStep];
     });
-    uint16_t columns[kPixels];
+    uint16_t columns[kPixels], ignored[kPixels];
     bool tooLarge = false;
 #pragma unroll
     for (int j = 0; j < kPixels; ++j) {
-      const bool counts = op_.labels.counts(labels[j]) & (Packed || j * kStep >= ownFrom_);
-      columns[j] = counts ? min(unsigned(int(labels[j]) - firstClass_), kElsewhere) : kIgnored;
+      const bool counts = op_.labels.counts(labels[j]) & (j * kStep >= ownFrom_);
+      columns[j] = counts ? min(unsigned(int(labels[j]) - firstClass_), kElsewhere) : kElsewhere;
+      ignored[j] = counts ? 0 : UINT16_MAX;
       tooLarge |= (labels[j] >= op_.labels.limit) & (labels[j] != op_.labels.ignoreIndex);
     }
-    columns_ = Pack<uint16_t>::of(columns);
-    // Or the compiler keeps the eight halves in registers, and packs them again for every class.
-#pragma unroll
-    for (uint32_t& word : columns_.words) asm("" : "+r"(word));
+    columns_ = Pack<uint16_t>::of(columns), ignored_ = Pack<uint16_t>::of(ignored);
     if (!tooLarge) return;
 #pragma unroll 1
     for (int j = 0; j < kPixels; ++j) {
@@ -107,12 +94,9 @@ class Strip {
     }
   }
 
-  struct Widened {
-    float values[kPixels];
-    bool aboveZero[kPixels];
-  };
-
-  WS_DEVICE static void load(const T* plane, Loaded& loaded) {
+  WS_DEVICE void load(unsigned column, Loaded& loaded) const {
+    // In bytes, which makes it one multiply-add.
+    const T* const plane = inGlobalMemory<T>(logits_ + uint64_t(column) * unsigned(op_.inner * sizeof(T)));
     if constexpr (Packed) {
       loaded = Pack<T>::load(plane);
     } else {
@@ -120,124 +104,81 @@ class Strip {
       for (int j = 0; j < kPixels; ++j) loaded[j] = plane[j * kStep];
     }
   }
-  WS_DEVICE static void loadPair(const T* plane, int64_t step, Loaded (&pair)[2]) {
-    load(plane, pair[0]);
-    load(plane + step, pair[1]);
-  }
 
-  WS_DEVICE static Widened widen(const Loaded& loaded) {
-    Widened widened;
+  // Moves the class's positives to `positives`.
+  WS_DEVICE Pack<T> takeNegatives(int column, const Loaded& loaded, Pack<T>& positives) const {
+    Pack<T> logits;
+    if constexpr (Packed)
+      logits = loaded;
+    else
+      logits = Pack<T>::of(loaded);
 #pragma unroll
-    for (int j = 0; j < kPixels; ++j) {
-      widened.values[j] = convert<float>(loaded[j]);
-      widened.aboveZero[j] = widened.values[j] > 0;
+    for (int i = 0; i < logits.kWords; ++i) {
+      const uint32_t positive = maskOfEqual(columns_.words[i], column * kBothHalves);
+      positives.words[i] = blend(positive, logits.words[i], positives.words[i]);
+      logits.words[i] = blend(positive | ignored_.words[i], kLossless, logits.words[i]);
     }
-    if constexpr (Packed) findAboveZero(loaded, widened.aboveZero);
-    return widened;
-  }
-
-  WS_DEVICE void addClass(int column, const Widened& logits, float (&sums)[kPixels]) const {
-    bool negative[kPixels];
-#pragma unroll
-    for (int j = 0; j < kPixels; ++j) {
-      if (j % 2 == 0) findUnequal(columns_.words[j / 2], column * 0x10001, negative + j);
-      const float sum = sums[j] + sigmoidFocalTerm<Squared>(logits.values[j], logits.aboveZero[j], op_).loss;
-      sums[j] = negative[j] ? sum : sums[j];
-    }
-  }
-
-  // Lanes 4k to 4k + 3 each have a line of the strip in class `first` + k.
-  WS_DEVICE const T* lineOf(int first) const {
-    const int lane = threadIdx.x % kWarp;
-    return logits_ - lane * (Packed ? kPixels : 1) + lane % kLines * (kStripPixels / kLines) +
-           (first + lane / kLines) * op_.inner;
-  }
-
-  // The next pair is on its way to registers while one is summed, and later ones to L2.
-  WS_DEVICE void addPairs(int first, Loaded (&pair)[2], float (&sums)[kPixels]) const {
-    const T* plane = logits_ + first * op_.inner;
-    const T* ahead = lineOf(kClassesAhead);
-    int prefetched = kClassesAhead + threadIdx.x % kWarp / kLines;
-    const int prefetchEnd = threadIdx.x % kWarp < 2 * kLines ? classes_ : 0;
-#pragma unroll 1
-    for (int column = first; column < classes_; column += 2) {
-      const Widened logits[] = {widen(pair[0]), widen(pair[1])};
-      plane += 2 * op_.inner;
-      asm("" : "+l"(plane));
-      __builtin_assume(__isGlobal(plane));
-      if (column + 2 < classes_) loadPair(plane, op_.inner, pair);
-      if (prefetched < prefetchEnd) prefetchToL2(ahead);
-      prefetched += 2, ahead += 2 * op_.inner;
-      addClass(column, logits[0], sums);
-      addClass(column + 1, logits[1], sums);
-    }
-  }
-
-  // The loop above cannot spare an instruction to scale each loss before it is added.
-  WS_DEVICE float solveWithoutOverflow() const {
-    float sum = 0;
-#pragma unroll 1
-    for (int j = 0; j < kPixels; ++j) {
-      const int64_t label = op_.labels.at(row_ + j * kStep);
-      if (j * kStep < ownFrom_ || !op_.labels.counts(label)) continue;
-#pragma unroll 1
-      for (int column = 0; column < classes_; ++column) {
-        const float x = convert<float>(logits_[column * op_.inner + j * kStep]);
-        sum += kSumScale<float> * op_.solveElement<Squared>(x, firstClass_ + column == label, 1.f, 0.f).loss;
-      }
-    }
-    return sum;
+    return logits;
   }
 
   const SigmoidFocal& op_;
   // Of this lane's first pixel.
-  const T* logits_;
+  char* logits_;
   int64_t row_;
   // This lane leaves out the pixels that are less than this past its first.
   int ownFrom_;
   int firstClass_, classes_;
-  Pack<uint16_t> columns_;
+  // For each pixel. An ignored one has all its bits set in `ignored_`.
+  Pack<uint16_t> columns_, ignored_;
 };
 
-template <class T, bool Squared, bool Packed>
-__global__ void __launch_bounds__(kThreads, 6) sigmoidFocalPlanes(SigmoidFocal op, Strips strips, GridTotal total) {
+template <class T, bool Packed>
+__global__ void __launch_bounds__(kThreads) sigmoidFocalPlanes(SigmoidFocal op, Strips strips, GridTotal total) {
   awaitEarlierKernels();
-  constexpr int kWarps = kThreads / kWarp;
+  LossTable<T>::fill(op);
+  __syncthreads();
+  // Strips are dealt out to the blocks in turn, so that each has as many.
+  const unsigned warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   float sum = 0;
 #pragma unroll 1
-  for (unsigned index = blockIdx.x * kWarps + __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
-       index < unsigned(strips.count); index += gridDim.x * kWarps)
-    sum += Strip<T, Squared, Packed>(op, strips, index).solve();
+  for (unsigned index = warp * gridDim.x + blockIdx.x; index < unsigned(strips.count); index += gridDim.x * kWarps)
+    sum += Strip<T, Packed>(op, strips, index).solve();
   total.add(op, sum);
+}
+
+template <class T>
+bool launchStrips(Stream& stream, const SigmoidFocal& op) {
+  // Tuned on an H200. With fewer logits, filling the table costs more than it saves.
+  constexpr int kFewestLogits = 1 << 22, kFewestClasses = 8, kMostClasses = 64, kStripsPerWarp = 2;
+  constexpr int kSharedBytes = LossTable<T>::kBytes;
+  const int64_t pixelParts = divideUp(op.inner, kStripPixels), pixelStrips = op.rows / op.inner * pixelParts;
+  if (op.rows * op.classes < kFewestLogits || kSharedBytes > mostDynamicSharedBytes(stream)) return false;
+  // The last strip of a plane must not waste more than this kernel saves.
+  if (2 * pixelParts * kStripPixels > 3 * op.inner || op.inner < kStripPixels) return false;
+
+  const int blocks = stream.properties().multiprocessors;
+  const int64_t toOccupy = pixelStrips * op.classes / (kStripsPerWarp * blocks * kWarps);
+  const int64_t classesEach =
+      divideUp(op.classes, divideUp(op.classes, std::clamp<int64_t>(toOccupy, kFewestClasses, kMostClasses)));
+  const int64_t classParts = divideUp(op.classes, classesEach), count = pixelStrips * classParts;
+  if (std::max(count, op.inner) > INT32_MAX) return false;
+
+  const Strips strips{int(count), int(classesEach), Divider<int32_t>(classParts), Divider<int32_t>(pixelParts)};
+  const GridTotal total(stream, blocks);
+  const bool packed = op.inner % kPixels == 0 && isAligned(op.logits.data);
+  const auto kernel = packed ? sigmoidFocalPlanes<T, true> : sigmoidFocalPlanes<T, false>;
+  allowSharedBytes(stream, kernel, kSharedBytes);
+  launch(stream, kernel, {blocks, kThreads, kSharedBytes}, op, strips, total);
+  total.finish(stream, static_cast<const LossOutputs&>(op));
+  return true;
 }
 
 }  // namespace
 
 bool launchLossOnPlanes(Stream& stream, const SigmoidFocal& op) {
-  // Tuned on an H200.
-  constexpr int kMostClasses = 50, kBlocksPerMultiprocessor = 64;
-  using SixteenBits = TypeList<Half, BFloat16>;
-  if (!SixteenBits::has(op.logits.dtype) || op.grad || !op.reduced || !op.isUnweighted()) return false;
-  const int64_t classParts = divideUp(op.classes, kMostClasses), pixelParts = divideUp(op.inner, kStripPixels);
-  const int64_t count = op.rows / op.inner * pixelParts * classParts;
-  // The last strip of a plane must not waste more than this kernel saves.
-  if (4 * pixelParts * kStripPixels > 5 * op.inner || op.inner < kStripPixels || std::max(count, op.inner) > INT32_MAX)
-    return false;
-
-  const Strips strips{int(count), int(divideUp(op.classes, classParts)), Divider<int32_t>(classParts),
-                      Divider<int32_t>(pixelParts)};
-  const GridTotal total(stream, cappedBlocks(stream, divideUp(count, kThreads / kWarp), kBlocksPerMultiprocessor));
-  const bool packed = op.inner % kPixels == 0 && isAligned(op.logits.data);
-  dispatch(SixteenBits{}, op.logits.dtype, [&](auto tag) {
-    dispatchFlag(op.gamma.wide == 2, [&](auto squared) {
-      using T = WS_TYPE(tag);
-      constexpr bool kSquared = decltype(squared)::value;
-      const auto kernel = packed ? sigmoidFocalPlanes<T, kSquared, true> : sigmoidFocalPlanes<T, kSquared, false>;
-      launch(stream, kernel, {total.blocks, kThreads}, op, strips, total);
-    });
-  });
-  total.finish(stream, static_cast<const LossOutputs&>(op));
-  return true;
+  if (op.grad || !op.reduced || !op.isUnweighted()) return false;
+  if (op.logits.dtype == DType::Float16) return launchStrips<Half>(stream, op);
+  return op.logits.dtype == DType::BFloat16 && launchStrips<BFloat16>(stream, op);
 }
 
 }  // namespace warpstep::cuda::sigmoid

@@ -15,8 +15,24 @@ namespace warpstep::cuda::sigmoid {
     (results)[0] = low != 0, (results)[1] = high != 0;                                                      \
   }
 
-// For integers under 2^14, whose bits are ordinary float16 numbers.
-WS_DEVICE void findUnequal(uint32_t a, uint32_t b, bool* unequal) { WS_COMPARE_PAIR("ne.f16x2", unequal, a, b) }
+constexpr uint32_t kBothHalves = 0x10001;
+
+// These set all the bits of each half that passes. Comparing as float16 serves integers under 2^14, and sizes of
+// bfloat16 against one whose bits are a finite float16.
+WS_DEVICE uint32_t maskOfEqual(uint32_t a, uint32_t b) {
+  asm("set.eq.u32.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+WS_DEVICE uint32_t maskOfSmaller(uint32_t a, uint32_t size) {
+  asm("{ .reg .b32 t; abs.f16x2 t, %0; set.lt.u32.f16x2 %0, t, %1; }" : "+r"(a) : "r"(size));
+  return a;
+}
+
+// In PTX, or the compiler makes several instructions of it.
+WS_DEVICE uint32_t blend(uint32_t mask, uint32_t ifSet, uint32_t otherwise) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xca;" : "+r"(mask) : "r"(ifSet), "r"(otherwise));
+  return mask;
+}
 
 template <class T, int N>
 WS_DEVICE void findAboveZero(const Pack<T, N>& pack, bool (&above)[N]) {
