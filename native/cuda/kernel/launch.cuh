@@ -27,6 +27,9 @@ struct Grid {
   int64_t blocks;
   int threads = kBlock;
   int sharedBytes = 0;
+  // Not for a grid that counts on all its blocks fitting at once: beside an earlier kernel, a multiprocessor may keep
+  // that kernel's smaller share of shared memory.
+  bool mayStartEarly = true;
 };
 
 // Every kernel starts with this. From Hopper on, a kernel's blocks may take their places while the kernel before it is
@@ -45,9 +48,12 @@ void launch(Stream& stream, void (*kernel)(Parameters...), Grid grid, const Argu
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      dim3(unsigned(grid.blocks)),         dim3(grid.threads), size_t(grid.sharedBytes), stream.handle(), &overlap,
-      stream.properties().overlapsLaunches};
+  const cudaLaunchConfig_t config{dim3(unsigned(grid.blocks)),
+                                  dim3(grid.threads),
+                                  size_t(grid.sharedBytes),
+                                  stream.handle(),
+                                  &overlap,
+                                  stream.properties().overlapsLaunches && grid.mayStartEarly};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -4,6 +4,12 @@
 
 namespace warpstep::cuda {
 
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHasBulkPrefetch = true;
+#else
+constexpr bool kHasBulkPrefetch = false;
+#endif
+
 WS_DEVICE void prefetchToL1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 WS_DEVICE void prefetchToL2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 

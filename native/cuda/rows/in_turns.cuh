@@ -113,7 +113,7 @@ template <class Body, class BodyFor>
 bool tryTilesInTurns(Stream& stream, const RowsOf<Body>& rows, BodyFor bodyFor) {
   // A 64-bit row has two strays at most.
   if constexpr (sizeof(*rows.out) < 8) {
-    if (!suitTiles(rows, sizeof(*rows.out) == 2 ? 16 : 64)) return false;
+    if (!suitTiles(rows, sizeof(*rows.out) == 2 ? (Body::kInputs == 1 ? 24 : 16) : 64)) return false;
     const RowGroup group(powerOfTwoAtLeast(divideUp(rows.length, 4 * kChunksInTurn<Body>), 1, kWarp));
     // At least 8 rows, so that every tile starts on a pack.
     const int rowsAtOnce = std::max(8, kTurnTileThreads / group.size);
@@ -125,8 +125,8 @@ bool tryTilesInTurns(Stream& stream, const RowsOf<Body>& rows, BodyFor bodyFor) 
     const int64_t turns =
         divideUp(tiles, residentBlocks(stream, visitTilesInTurns<Body>, {tiles, kTurnTileThreads, sharedBytes}));
     const int64_t blocks = divideUp(tiles, turns);
-    launch(stream, visitTilesInTurns<Body>, {blocks, kTurnTileThreads, sharedBytes}, bodyFor(blocks), rows, group,
-           rounds * rowsAtOnce);
+    launch(stream, visitTilesInTurns<Body>, {blocks, kTurnTileThreads, sharedBytes, turns == 1}, bodyFor(blocks), rows,
+           group, rounds * rowsAtOnce);
     return true;
   } else {
     return false;
@@ -157,7 +157,7 @@ void launchInTurns(Stream& stream, const RowsOf<Body>& rows, BodyFor bodyFor) {
   const int64_t rounds = divideUp(rows.outer, std::max<int64_t>(resident / V, 1) * V);
   const int64_t groups = std::min(rows.outer, roundUp(divideUp(rows.outer, rounds), V));
   const int64_t blocks = group.gridFor(groups).blocks;
-  launch(stream, kernel, {blocks, threads, sharedBytes}, bodyFor(blocks), rows,
+  launch(stream, kernel, {blocks, threads, sharedBytes, rounds == 1}, bodyFor(blocks), rows,
          Turns{group, Divider<int32_t>(group.size), groups, slots});
 }
 

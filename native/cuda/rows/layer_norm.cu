@@ -230,11 +230,15 @@ void LayerNorm::runOnCuda(cuda::Stream& stream) const {
     const RowsOf<Body> all{{x.as<T>()}, {length}, out.as<T>(), rows, length, 1};
     const auto bodyFor = [&](int64_t) { return body; };
     if (tryTilesInTurns<Body>(stream, all, bodyFor)) return;
-    // In other rows the weight and bias would have to be shifted differently for each.
     if (all.areWhole() && isAligned(weight.data) && isAligned(bias.data))
-      launchGroups<Packing::Whole>(stream, body, all);
-    else
+      return launchGroups<Packing::Whole>(stream, body, all);
+    // In other rows the weight and bias must be shifted differently for each, which 16-bit rows have no time for.
+    if constexpr (sizeof(T) == 2)
       launchInTurns<Body>(stream, all, bodyFor);
+    else if (all.areInPhase())
+      launchGroups<Packing::InPhase>(stream, body, all);
+    else
+      launchGroups<Packing::Shifted>(stream, body, all);
   });
 }
 

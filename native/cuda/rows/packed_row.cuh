@@ -8,12 +8,6 @@
 
 namespace warpstep::cuda {
 
-#if __CUDA_ARCH__ >= 900
-constexpr bool kHasBulkPrefetch = true;
-#else
-constexpr bool kHasBulkPrefetch = false;
-#endif
-
 // The columns of a row that lie in whole, aligned packs.
 struct PackedColumns {
   uint32_t begin, end;
@@ -79,8 +73,7 @@ class PackedRow {
       const uint32_t bytes = min(packed_.end - packed_.begin, uint32_t(Cached * V * group_.size)) * sizeof(T);
       if (member_ > 0 || bytes == 0) return;
 #pragma unroll
-      for (const T* input : inputs_)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(input + distance + packed_.begin), "r"(bytes));
+      for (const T* input : inputs_) prefetchToL2(input + distance + packed_.begin, bytes);
     } else {
 #pragma unroll 1
       for (int slot = 0; slot < Cached && hasPack(slot); ++slot) {
