@@ -163,6 +163,12 @@ gpuTest('a 16-bit NCHW image that is not tiny goes through channels-last', (t, d
   check(t, device, 'bfloat16', {}, { shape: [2, 13, 33, 31], weight: [19, 13, 3, 3], padding: 1, bias: true }),
 );
 
+gpuTest('a 16-bit stem that is not tiny is folded, with wide pixels and without', async (t, device) => {
+  const stem = { weight: [16, 3, 7, 7], stride: 2, padding: 3, bias: true };
+  await check(t, device, 'bfloat16', { order: CHANNELS_LAST }, { ...stem, shape: [2, 3, 61, 64], partSums: true });
+  await check(t, device, 'float16', {}, { ...stem, shape: [2, 3, 61, 62] });
+});
+
 deviceTest('float32 keeps the bits that TF32 would drop', async (t, device) => {
   const value = 1 + 2 ** -12;
   const [nchw, nhwc] = [

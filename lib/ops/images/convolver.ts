@@ -43,8 +43,9 @@ export class Convolver {
   constructor(x: View, weight: Shape, y: Shape, windows: Windows, groups: number, forwardOnly: boolean) {
     const onCpu = x.storage.place === CPU;
     // Copies into the tensor cores' form would take longer to launch than a tiny convolution takes without them.
+    const isTiny = !onCpu && (sizeOf(y) * sizeOf(weight)) / y[1] < FEW_PRODUCTS;
     // cuDNN's gradients in NCHW can sum in 16 bits, and do not say so.
-    const staysAsGiven = forwardOnly && !onCpu && (sizeOf(y) * sizeOf(weight)) / y[1] < FEW_PRODUCTS;
+    const staysAsGiven = isTiny && forwardOnly;
     const narrow = BYTES[x.dtype] === 2 && !staysAsGiven;
     this.#dtype = x.dtype;
     this.#groups = groups;
@@ -55,7 +56,8 @@ export class Convolver {
     const pads = narrow && groups === 1;
     const { size, stride, padding, dilation } = windows;
     // A network's stem, of stride 2 over 3 channels, is far faster with stride 1 over blocks of 2 × 2 pixels.
-    const folds = pads && inputs <= CHANNELS_OF_A_COLOUR && sameShape(stride, [2, 2]) && sameShape(dilation, [1, 1]);
+    const folds =
+      pads && !isTiny && inputs <= CHANNELS_OF_A_COLOUR && sameShape(stride, [2, 2]) && sameShape(dilation, [1, 1]);
     this.isStem = folds;
     const channels = folds ? 4 * CHANNELS_OF_A_COLOUR : pads ? roundUp(inputs, CHANNEL_MULTIPLE) : inputs;
     const outputs = pads ? roundUp(y[1], CHANNEL_MULTIPLE) : y[1];
