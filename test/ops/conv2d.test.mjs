@@ -167,6 +167,7 @@ gpuTest('a 16-bit stem that is not tiny is folded, with wide pixels and without'
   const stem = { weight: [16, 3, 7, 7], stride: 2, padding: 3, bias: true };
   await check(t, device, 'bfloat16', { order: CHANNELS_LAST }, { ...stem, shape: [2, 3, 61, 64], partSums: true });
   await check(t, device, 'float16', {}, { ...stem, shape: [2, 3, 61, 62] });
+  await check(t, device, 'float16', {}, { shape: [2, 1, 259, 259], weight: [16, 1, 2, 4], stride: 2, partSums: true });
 });
 
 deviceTest('float32 keeps the bits that TF32 would drop', async (t, device) => {

@@ -71,6 +71,8 @@ for (const dtype of FLOAT_DTYPES) {
       { classes: 2, inner: 18_001 },
       { classes: 19, inner: 264 },
       { classes: 150, inner: 65 },
+      { classes: 600, inner: 21 },
+      { classes: 1025, inner: 11 },
       { classes: 2000, inner: 3 },
       { classes: 5, outer: 401, inner: 7 },
       ...[2, 10, 16, 21, 32, 48, 101].map((classes) => ({ layout: 'rows', classes, inner: 135 })),

@@ -106,7 +106,7 @@ namespace warpstep {
 
 void BatchNormForwardAlone::runOnCuda(cuda::Stream& stream) const {
   using namespace cuda;
-  // A cumulative average reads the count of batches in every block, so none of one launch may advance it.
+  // A cumulative average reads the count of batches in every block, so the same launch must not advance it.
   const bool mayBeOneLaunch = step.layer.momentum >= 0;
   // float64 takes two passes to sum.
   if (!mayBeOneLaunch || !Split::suits(output.shape) || output.residual || output.x.dtype == DType::Float64) {

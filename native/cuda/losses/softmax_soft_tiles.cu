@@ -105,7 +105,7 @@ class TiledClasses {
     const SoftmaxFocal& op = tile.op;
     first_ = (placeOfPixel(op, tiling_.pitch, pixel) + team.member * tiling_.pitch.divisor) * sizeof(float);
     count_ = pixel < tile.pixels ? (int(op.classes) - team.member + team.size - 1) >> tiling_.teamShift : 0;
-    swizzle_ = threadIdx.x % kWarp * tiling_.rowsPerBank / kWarp;
+    swizzle_ = team.index % kWarp * tiling_.rowsPerBank / kWarp;
     if (!tiling_.needsTargetPass) return;
     const int32_t label = op.targets ? INT32_MAX : op.labelOf(row);
     ignored_ = label < 0;

@@ -15,7 +15,7 @@ constexpr int kTurnTileThreads = 128, kTurnTileBytes = 21 * 1024;
 
 // How many packs of each input a thread takes while its group can still grow, and how many its registers hold.
 template <class Body>
-constexpr int kUsualPacksInTurn = Body::kInputs == 1 && sizeof(typename Body::Element) < 8 ? 6 : 4;
+constexpr int kUsualPacksInTurn = Body::kInputs == 1 ? 6 : 4;
 template <class Body>
 constexpr int kMostPacksInTurn = sizeof(typename Body::Element) == 4 ? 8 : kUsualPacksInTurn<Body>;
 

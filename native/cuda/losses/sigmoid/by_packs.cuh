@@ -4,7 +4,8 @@
 //      negative are 0. Ignored rows are filled with -∞ too.
 //   2. Threads take the tile's 16-byte packs in turn, and treat every element as a negative.
 //   3. Each positive's gradient is put over the 0 that step 2 left for it.
-// With very few classes, solving each positive twice costs more than it saves. Step 1 then only marks it for step 2.
+// For the gradient of very few neighbouring 16-bit classes, solving each positive twice costs more than it saves.
+// Step 1 then only marks it for step 2.
 #pragma once
 
 #include "cuda/losses/sigmoid/box_tile.cuh"
