@@ -295,10 +295,12 @@ void warpstep::SoftmaxFocal::runOnCuda(cuda::Stream& stream) const {
   if (inner > 1 || classes < kPackBytes) return launchSoftTargets(stream, *this);
   dispatch(Floats{}, logits.dtype, [&](auto tag) {
     using T = WS_TYPE(tag);
+    // float64 has time to spare for shifting, so it goes without a kernel, which keeps the addon small.
+    constexpr Gradient kForInPhase = sizeof(T) == 8 ? Gradient::OutOfPhase : Gradient::InPhase;
     if (!grad)
       launchLongRows<T, Gradient::None>(stream, *this);
     else if (isInPhaseWithLogits(*this, grad, gradGap))
-      launchLongRows<T, Gradient::InPhase>(stream, *this);
+      launchLongRows<T, kForInPhase>(stream, *this);
     else
       launchLongRows<T, Gradient::OutOfPhase>(stream, *this);
   });
