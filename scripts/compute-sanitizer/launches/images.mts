@@ -31,8 +31,7 @@ for (const image of [make([2, 17, 75, 77], 'float32'), make([2, 75, 77, 17], 'fl
   ws.gradients([x], () => ws.sum(ws.conv2d(x.value, weight, { padding: 1 })));
 }
 
-// A stem that is large enough to be folded.
-const [pictures, stem] = [make([2, 3, 61, 64], 'bfloat16'), make([16, 3, 7, 7], 'bfloat16')].map((x) =>
-  ws.parameter(x),
-);
-ws.gradients([pictures, stem], () => ws.sum(ws.conv2d(pictures.value, stem.value, { stride: 2, padding: 3 })));
+// A stem that is large enough to be folded. Its weight takes no gradient: racecheck itself crashes in that kernel of
+// cuDNN's when a filter leaves the kernel out, under PyTorch too.
+const [pictures, stem] = [ws.parameter(make([2, 3, 61, 64], 'bfloat16')), make([16, 3, 7, 7], 'bfloat16')];
+ws.gradients([pictures], () => ws.sum(ws.conv2d(pictures.value, stem, { stride: 2, padding: 3 })));
