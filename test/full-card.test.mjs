@@ -4,16 +4,17 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { Worker } from 'node:worker_threads';
 import * as ws from 'warpstep';
 import { assertThrows } from './helpers/assertions.mjs';
-import { cardBytes, emptyPool, fillCard, MIB } from './helpers/card-memory.mjs';
+import { cardBytes, emptyPool, fillCard, MIB, takeLastPages } from './helpers/card-memory.mjs';
 import { fullCardTest } from './helpers/devices.mjs';
 import { naming, World } from './helpers/ranks.mjs';
 
 async function withCardFull(device, spareBytes, action) {
-  const held = fillCard(device, spareBytes);
+  // A capture needs some room to begin.
+  const held = spareBytes > 0 ? fillCard(device, spareBytes) : [...fillCard(device, 32 * MIB), takeLastPages(device)];
   try {
     return await action();
   } finally {
-    for (const tensor of held) tensor.dispose();
+    for (const holder of held) holder.dispose();
     emptyPool(device);
   }
 }
@@ -48,6 +49,40 @@ fullCardTest('running out of memory collects forgotten tensors before it fails',
   withCardFull(device, 700 * MIB, async () => {
     for (let round = 0; round < 10; round++) ws.empty([256 * MIB], { dtype: 'uint8', device });
     t.is(await ws.full([], 7, { device }).item(), 7);
+  }),
+);
+
+/** Gives the rank `firstCalls`, which launch in a plain grid, in clusters and in turns. Nothing has loaded them yet. */
+async function prepareFirstCalls(context) {
+  const { ws } = context;
+  const zeros = (shape, dtype) => ws.zeros(shape, { dtype });
+  const [few, longRows, shortRows] = [zeros([4], 'float64'), zeros([2, 2 ** 18]), zeros([2 ** 16, 19])];
+  const labels = zeros([2 ** 16], 'int32');
+  context.firstCalls = [() => ws.exp(few), () => ws.softmax(longRows), () => ws.crossEntropy(shortRows, labels)];
+  await ws.synchronize();
+}
+
+fullCardTest('ops that were first called on a full card work once it has room', (t, device) =>
+  withWorld(1, device, async ({ ranks: [rank] }) => {
+    await rank.run(prepareFirstCalls);
+    await withCardFull(device, 0, async () => {
+      for (const index of [0, 1, 2]) {
+        const error = await rank.errorOf(({ firstCalls }, index) => void firstCalls[index](), index);
+        t.log(error?.message ?? 'loaded');
+        // Only a module with constants, such as that of float64 exp, is sure to need new memory.
+        if (error || index === 0) t.is(error?.code, 'ERR_OUT_OF_MEMORY');
+      }
+    });
+    const results = await rank.run(async ({ ws, firstCalls }) => {
+      const graph = ws.Graph.capture(() => firstCalls.map((call) => call()));
+      graph.replay();
+      const firstValues = (tensors) => Promise.all(tensors.map(async (tensor) => (await tensor.read())[0]));
+      return [await firstValues(graph.result), await firstValues(firstCalls.map((call) => call()))];
+    });
+    for (const [power, probability, loss] of results) {
+      t.deepEqual([power, probability], [1, 2 ** -18]);
+      t.true(Math.abs(loss - Math.log(19)) < 1e-5);
+    }
   }),
 );
 

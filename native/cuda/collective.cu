@@ -15,8 +15,11 @@ constexpr seconds kShortestTimeToConnect{120};
 constexpr seconds kWaitForCallInProgress{2};
 constexpr char kStart[] = "its start";
 
-// A byte for each rank of the largest world.
-__device__ uint8_t trialBytes[1024];
+// A byte for each rank of the largest world. It is never freed, since NCCL may still be launching a failed trial.
+uint8_t* trialBytes() {
+  static const auto& bytes = *new std::shared_ptr<void>(allocatePinned(1024));
+  return static_cast<uint8_t*>(bytes.get());
+}
 
 // NCCL loads its kernels once for a process and a device.
 std::atomic<bool>& hasPassedTrial(int device) {
@@ -184,10 +187,9 @@ class NcclTransport final : public group::Transport {
   void prepare() try {
     // Loading a kernel for its first launch can wait for the device, which a collective may then be holding.
     cudaFuncAttributes attributes;
-    check(cudaFuncGetAttributes(&attributes, noteFinished));
-    check(cudaFuncGetAttributes(&attributes, offerGraphNumber));
-    check(cudaFuncGetAttributes(&attributes, compareGraphNumbers));
-    check(cudaGetSymbolAddress(&trialBytes_, trialBytes));
+    const KernelAddress kernels[] = {noteFinished, offerGraphNumber, compareGraphNumbers};
+    for (const auto kernel : kernels) check(kernel.readAttributes(attributes));
+    trialBytes_ = trialBytes();
     trialStream_ = createStreamHandle();
   } catch (const Error& error) {
     throw Error(error.code(), "rank " + std::to_string(rank_) + " could not prepare for NCCL: " + error.what());
@@ -196,8 +198,8 @@ class NcclTransport final : public group::Transport {
   // Short of memory, NCCL starts without its kernels and says nothing. Only a launch shows it.
   void runTrial(group::Session& session) {
     call(session, kNcclTrial, [&] {
-      return nccl_->allGather(static_cast<uint8_t*>(trialBytes_) + rank_, trialBytes_, 1, ncclTypeOf(DType::UInt8),
-                              communicator_, trialStream_);
+      return nccl_->allGather(trialBytes_ + rank_, trialBytes_, 1, ncclTypeOf(DType::UInt8), communicator_,
+                              trialStream_);
     });
     waitUntil(session, [&] {
       if (const auto failure = asyncFailure()) throw *failure;
@@ -236,7 +238,7 @@ class NcclTransport final : public group::Transport {
   const Nccl* nccl_ = nullptr;
   std::timed_mutex mutex_;
   void* communicator_ = nullptr;
-  void* trialBytes_ = nullptr;
+  uint8_t* trialBytes_ = nullptr;
   // Outlives a failed trial, which NCCL may still be launching.
   cudaStream_t trialStream_ = nullptr;
 };

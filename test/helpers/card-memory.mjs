@@ -18,6 +18,15 @@ function tryToTake(device, bytes) {
 /** A request that fails makes the pool return what it has kept. */
 export const emptyPool = (device) => void tryToTake(device, cardBytes(device));
 
+/** Returns a graph that holds what is left. The pool grows in large steps, but a capture takes single pages. */
+export function takeLastPages(device) {
+  const pages = [];
+  return ws.Graph.capture(() => {
+    for (let page; (page = tryToTake(device, 2 * MIB));) pages.push(page);
+    for (const page of pages) page.dispose();
+  }, device);
+}
+
 /** Returns tensors that hold all of the card's free memory but about `spareBytes`. */
 export function fillCard(device, spareBytes = 0) {
   emptyPool(device);

@@ -295,7 +295,7 @@ bool launchCooperatively(Stream& stream, void (*kernel)(Parameters...), const Ti
   together.val.cooperative = 1;
   const cudaLaunchConfig_t config{dim3(tiling.blocks()), dim3(kThreads), size_t(sharedBytes),
                                   stream.handle(),       &together,      1};
-  const cudaError_t status = cudaLaunchKernelEx(&config, kernel, arguments...);
+  const cudaError_t status = tryLaunch(config, kernel, arguments...);
   // A process may be given only some of the multiprocessors, as under MPS.
   if (status != cudaErrorCooperativeLaunchTooLarge) check(status);
   return succeeded(status);

@@ -20,7 +20,7 @@ void launchClusters(Stream& stream, void (*kernel)(Parameters...), Grid grid, in
   attributes[1].val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{
       dim3(unsigned(grid.blocks)), dim3(grid.threads), size_t(grid.sharedBytes), stream.handle(), attributes, 2};
-  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  check(tryLaunch(config, kernel, arguments...));
 }
 
 // Hands each lane the value of the block whose rank is the lane's number modulo `clusterBlocks`, so that a warp can

@@ -4,6 +4,7 @@
 
 #include "core/dispatch.h"
 
+#include "cuda/runtime/kernel_address.h"
 #include "cuda/runtime/stream.h"
 
 #define WS_DEVICE __device__ __forceinline__
@@ -54,7 +55,7 @@ void launch(Stream& stream, void (*kernel)(Parameters...), Grid grid, const Argu
                                   stream.handle(),
                                   &overlap,
                                   stream.properties().overlapsLaunches && grid.mayStartEarly};
-  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  check(tryLaunch(config, kernel, arguments...));
 }
 
 // Enough for the shared memory that a block's reductions declare.
@@ -65,11 +66,11 @@ inline int mostDynamicSharedBytes(const Stream& stream, int staticBytes = kUsual
 }
 
 // A kernel's limit is always raised to the same value, since threads that launch it at the same time share it.
-template <class Kernel>
-void allowSharedBytes(const Stream& stream, Kernel kernel, int bytes, int staticBytes = kUsualStaticSharedBytes) {
+inline void allowSharedBytes(const Stream& stream, KernelAddress kernel, int bytes,
+                             int staticBytes = kUsualStaticSharedBytes) {
   if (bytes + staticBytes <= kDefaultSharedBytes) return;
   const int most = mostDynamicSharedBytes(stream, staticBytes);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
+  check(kernel.setAttribute(cudaFuncAttributeMaxDynamicSharedMemorySize, most));
 }
 
 // Compiles `fn` for both values of a flag, so that neither version tests it.

@@ -99,12 +99,13 @@ __global__ void __launch_bounds__(kTurnTileThreads, Body::kInputs == 1 ? 5 : 4)
 }
 
 // Lets the kernel have the grid's shared memory, and says how many of its blocks the card can hold at once.
-template <class Kernel>
-int64_t residentBlocks(const Stream& stream, Kernel kernel, Grid grid) {
+inline int64_t residentBlocks(const Stream& stream, KernelAddress kernel, Grid grid) {
   allowSharedBytes(stream, kernel, grid.sharedBytes, RowGroup::kSharedBytes);
   int each = 1;
-  if (grid.blocks > stream.properties().multiprocessors)
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, grid.threads, grid.sharedBytes));
+  const auto ask = [&](const void* name) {
+    return cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, name, grid.threads, grid.sharedBytes);
+  };
+  if (grid.blocks > stream.properties().multiprocessors) check(kernel.passTo(ask));
   return int64_t(stream.properties().multiprocessors) * each;
 }
 

@@ -30,12 +30,12 @@ __global__ void __launch_bounds__(Body::kLargestGroup, 1024 / Body::kLargestGrou
 }
 
 // Some cards take clusters beyond the portable size, if a kernel asks for them.
-template <class Kernel>
-int largestCluster(Kernel kernel, Grid grid) {
+inline int largestCluster(KernelAddress kernel, Grid grid) {
   int blocks = 0;
   const cudaLaunchConfig_t config{dim3(unsigned(grid.blocks)), dim3(grid.threads), size_t(grid.sharedBytes)};
-  const bool isKnown = succeeded(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1)) &&
-                       succeeded(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &config));
+  const auto ask = [&](const void* name) { return cudaOccupancyMaxPotentialClusterSize(&blocks, name, &config); };
+  const bool isKnown = succeeded(kernel.setAttribute(cudaFuncAttributeNonPortableClusterSizeAllowed, 1)) &&
+                       succeeded(kernel.passTo(ask));
   return isKnown ? blocks : 0;
 }
 

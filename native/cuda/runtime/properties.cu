@@ -1,6 +1,7 @@
 #include <cstdlib>
 
 #include "cuda/runtime/device.h"
+#include "cuda/runtime/kernel_address.h"
 
 namespace warpstep::cuda {
 namespace {
@@ -21,7 +22,7 @@ Properties readProperties(int index) {
   // What counts is the architecture that the loaded code was compiled for, which may be older than the card. This also
   // fails early if the build has no code for the card.
   cudaFuncAttributes compiled{};
-  const cudaError_t status = cudaFuncGetAttributes(&compiled, probe);
+  const cudaError_t status = KernelAddress(probe).readAttributes(compiled);
   if (!succeeded(status) && (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction))
     throw Error("ERR_DEVICE_UNAVAILABLE", "this build has no code for the GPU; run `npx warpstep build --clean`");
   check(status);
