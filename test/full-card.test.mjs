@@ -52,7 +52,7 @@ fullCardTest('running out of memory collects forgotten tensors before it fails',
   }),
 );
 
-/** Gives the rank `firstCalls`, which launch in a plain grid, in clusters and in turns. Nothing has loaded them yet. */
+/** Gives the rank `firstCalls`, whose kernels lie in three modules that nothing has loaded yet. */
 async function prepareFirstCalls(context) {
   const { ws } = context;
   const zeros = (shape, dtype) => ws.zeros(shape, { dtype });
